@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+
+.PHONY: run test lint bench dev clean
+
+run: .venv/.installed
+	$(BIN)/kernelyard run digits
+
+test: dev
+	$(BIN)/pytest -q -n auto $(ARGS)
+
+lint: dev .tree
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.tree $(BIN)/lint-imports --no-cache
+
+# The two variables pin OpenBLAS to older code, which would slow the peers.
+bench: dev .venv-peers/.installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python tests/benchmarks/run.py $(PEERS)/python $(ARGS)
+
+dev: .venv/.dev
+
+clean:
+	rm -rf .venv .venv-peers .tree build dist *.egg-info
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[dev]'
+	touch .venv/.installed $@
+
+# Flower pins many of our dependencies, so the peers get an environment of their own.
+.venv-peers/.installed: tests/benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install -q -r $<
+	touch $@
+
+# mypy and import-linter look for a folder that has the package's name.
+.tree:
+	mkdir -p $@/kernelyard
+	for part in __init__.py py.typed app containers config; do ln -s ../../$$part $@/kernelyard/; done

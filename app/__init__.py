@@ -1,0 +1,1 @@
+"""The working parts, one folder a subject. None of them knows the container."""

@@ -1,0 +1,1 @@
+"""Puts the numeric kernels together for one model."""

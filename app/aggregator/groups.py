@@ -1,0 +1,125 @@
+"""Tensors that share kernels, laid end to end and cut into shards that fit a core's cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...config.choices import Choice
+from ...config.settings import Settings
+from ..kernels.aggregation.kernel import AggregationKernel
+from ..kernels.kernel import Kernel
+from ..kernels.optimizers.kernel import OptimizerKernel, Skip
+from ..tensors.model import Array, Model
+from ..tensors.spec import TensorSpec
+from .assignment import Assignment, Lookup
+
+_PACK = 1 << 16  # tensors under half of this are copied together, which costs less than a call for each
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """A span of a group: part of one tensor, or several small ones."""
+
+    span: slice
+    tensors: slice
+    """Positions in an update's list of arrays."""
+    part: slice | None
+    shape: tuple[int, ...]
+
+    def read(self, arrays: list[Array]) -> Array:
+        """This shard of an update, contiguous."""
+        if self.part is None:
+            return np.concatenate(arrays[self.tensors], axis=None)
+        array = arrays[self.tensors.start]
+        if not array.flags.c_contiguous:
+            array = arrays[self.tensors.start] = array.copy()
+        return array.reshape(-1)[self.part] if len(self.shape) == 1 else array
+
+    def of(self, flat: Array) -> Array:
+        """This shard of an array that covers the group."""
+        return flat[self.span].reshape(self.shape)
+
+
+@dataclass(eq=False)
+class Group:
+    """Tensors of one dtype and role, with the same choices and candidates."""
+
+    assignment: Assignment
+    aggregation: AggregationKernel | None
+    optimizer: OptimizerKernel
+    specs: list[TensorSpec] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
+    size: int = 0
+
+    @property
+    def dtype(self) -> str:
+        return self.assignment.spec.dtype
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [self.aggregation, self.optimizer] if self.aggregation else [self.optimizer]
+
+    @property
+    def elementwise(self) -> bool:
+        return all(kernel.elementwise for kernel in self.kernels)
+
+    def join(self, tensors: Model, prefix: str = "") -> Array:
+        """A flat copy of this group's tensors."""
+        return np.concatenate([tensors[prefix + spec.name] for spec in self.specs], axis=None)
+
+    def split(self, flat: Array) -> Iterator[tuple[str, Array]]:
+        """Each tensor's name and view."""
+        start = 0
+        for spec in self.specs:
+            yield spec.name, flat[start : (start := start + spec.size)].reshape(spec.shape)
+
+
+def group_tensors(
+    assignments: Sequence[Assignment], settings: Settings, aggregations: Lookup, optimizers: Lookup
+) -> list[Group]:
+    """Look up each tensor's kernels, once. An update's arrays follow the order of the groups' specs."""
+
+    def build(family: Lookup, choice: Choice, usual: Choice | None, spec: TensorSpec) -> Any:
+        return family(choice.kind, spec, **({} if choice is usual else choice.options))
+
+    groups: dict[object, Group] = {}
+    for assignment in sorted(assignments, key=lambda a: (a.spec.size, a.spec.name)):
+        spec, combine, move = assignment.spec, assignment.aggregation, assignment.optimizer
+        group = Group(
+            assignment,
+            build(aggregations, combine, settings.aggregation, spec) if combine else None,
+            build(optimizers, move, settings.optimizer, spec) if move else Skip(),
+        )
+        candidates = [(type(kernel), id(kernel.params_info)) for kernel in group.kernels]
+        key = (spec.dtype, spec.role, id(combine), id(move), *candidates) if group.elementwise else spec.name
+        groups.setdefault(key, group).specs.append(spec)
+
+    position = 0
+    for group in groups.values():
+        group.size = sum(spec.size for spec in group.specs)
+        group.shards = list(_cut(group, position) if group.elementwise else _whole(group, position))
+        position += len(group.specs)
+    return list(groups.values())
+
+
+def _whole(group: Group, position: int) -> Iterator[Shard]:
+    if group.size:
+        yield Shard(slice(0, group.size), slice(position, position + 1), slice(None), group.specs[0].shape)
+
+
+def _cut(group: Group, position: int) -> Iterator[Shard]:
+    """Shards for a group whose specs rise in size, and whose first is at `position`."""
+    sizes, offset, index = [spec.size for spec in group.specs], 0, 0
+    most = max(_PACK, min(kernel.shard_size for kernel in group.kernels))
+    while index < len(sizes):
+        first, size, index = index, sizes[index], index + 1
+        while index < len(sizes) and sizes[index] < _PACK // 2 and size + sizes[index] <= _PACK:
+            size, index = size + sizes[index], index + 1
+        tensors = slice(position + first, position + index)
+        for start in range(0, size, most):
+            stop = min(size, start + most)
+            part = slice(start, stop) if index == first + 1 else None
+            yield Shard(slice(offset + start, offset + stop), tensors, part, (stop - start,))
+        offset += size

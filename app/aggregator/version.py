@@ -1,0 +1,95 @@
+"""One version of the model, with the optimizer state that goes with it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import CommitError
+from ..kernels.compiled import all_finite, convert
+from ..kernels.optimizers.kernel import Skip
+from ..tensors.model import Array, Model, read_only
+from .groups import Group, Shard
+
+
+@dataclass(frozen=True)
+class Part:
+    """A group's weights and optimizer state, flat. Once filled, it never changes."""
+
+    group: Group
+    weights: Array
+    state: Mapping[str, Array]
+    steps: int
+
+    @classmethod
+    def load(cls, group: Group, model: Model, stored: Model) -> "Part":
+        """State that is not in `stored`, as after a change of optimizer, starts afresh."""
+        slots, weights = group.optimizer.workspaces, group.join(model)
+        keys = [_prefix(group, slot) + spec.name for slot in slots for spec in group.specs]
+        if all(key in stored for key in [*keys, _steps_key(group)]):
+            state = {slot: group.join(stored, _prefix(group, slot)) for slot in slots}
+            return cls(group, weights, state, int(stored[_steps_key(group)]))
+        return cls(group, weights, {slot: np.zeros(group.size, dtype) for slot, dtype in slots.items()}, 0)
+
+    def successor(self) -> "Part":
+        """Space for the next version, which `advance` fills."""
+        state = {slot: np.empty_like(array) for slot, array in self.state.items()}
+        return Part(self.group, np.empty_like(self.weights), state, self.steps + 1)
+
+    def advance(self, old: "Part", shard: Shard, aggregate: Array, is_gradient: bool) -> None:
+        optimizer, weight = self.group.optimizer, shard.of(self.weights)
+        state = {slot: shard.of(array) for slot, array in self.state.items()}
+        with np.errstate(all="ignore"):
+            if not isinstance(optimizer, Skip):
+                weight[...] = shard.of(old.weights)
+                for slot, array in state.items():
+                    array[...] = shard.of(old.state[slot])
+                gradient = np.empty(weight.shape, np.promote_types(weight.dtype, np.float32))
+                aggregate = (
+                    convert(aggregate, gradient)
+                    if is_gradient
+                    else np.subtract(convert(weight, gradient), aggregate, out=gradient)
+                )
+            optimizer.step(weight, aggregate, state, self.steps)
+        if not all(map(all_finite, [weight, *state.values()])):
+            raise CommitError(f"tensor {self._culprit(shard)!r} overflows {self.group.dtype} in this commit")
+
+    def _culprit(self, shard: Shard) -> str:
+        bad = np.zeros(self.group.size, bool)
+        for flat in (self.weights, *self.state.values()):
+            bad[shard.span] |= ~np.isfinite(flat[shard.span])
+        return next(name for name, flags in self.group.split(bad) if flags.any())
+
+
+class Version:
+    """An immutable model and optimizer state."""
+
+    def __init__(self, parts: Sequence[Part], names: Sequence[str]) -> None:
+        self.parts = parts
+        self._tensors = dict.fromkeys(names, np.empty(0))
+        for part in parts:
+            self._tensors.update(part.group.split(read_only(part.weights)))
+
+    @property
+    def model(self) -> dict[str, Array]:
+        return dict(self._tensors)
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """Optimizer state by `kind/slot/tensor`, which doesn't depend on how tensors are grouped."""
+        stored = {}
+        for part in self.parts:
+            if not isinstance(part.group.optimizer, Skip):
+                stored[_steps_key(part.group)] = np.array(part.steps)
+            for slot, flat in part.state.items():
+                prefix = _prefix(part.group, slot)
+                stored |= {prefix + name: view for name, view in part.group.split(read_only(flat))}
+        return stored
+
+
+def _prefix(group: Group, slot: str) -> str:
+    return f"{group.assignment.optimizer and group.assignment.optimizer.kind}/{slot}/"
+
+
+def _steps_key(group: Group) -> str:
+    return _prefix(group, "steps") + group.specs[0].name

@@ -1,0 +1,1 @@
+"""What requests and commits cost, and who caused it."""

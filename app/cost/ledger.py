@@ -1,0 +1,65 @@
+"""Totals of costs, by round kernel and by client."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from ...config.settings import Settings
+from .measurements import CostContext, CostMeasurement, Meter
+
+Costs = dict[str, float]
+
+MOST_CLIENTS = 100_000
+OTHERS = "(others)"
+
+
+def split_cost(costs: Mapping[str, float], sizes: Sequence[float], padded: float) -> list[Costs]:
+    """Each request's share of a batch's costs: with the padding's cost smeared over them, and without."""
+    wholes = {"with_smear": sum(sizes), "no_smear": padded}
+    return [
+        {
+            f"{kind}_{way}": cost * size / whole
+            for kind, cost in costs.items()
+            for way, whole in wholes.items()
+            if cost and size
+        }
+        for size in sizes
+    ]
+
+
+class Ledger:
+    """Starts meters, and adds up what they read. Clients past the first `MOST_CLIENTS` share one row."""
+
+    def __init__(self, settings: Settings, measurements: Callable[..., CostMeasurement]) -> None:
+        self._kinds = [choice.kind for choice in settings.cost.measurements]
+        self._measurements = measurements
+        self._kernels: dict[str, Costs] = {}
+        self._clients: dict[str, Costs] = {}
+        self._lock = threading.Lock()
+
+    def meter(self, context: CostContext) -> Meter:
+        return Meter(context, self._kinds, self._measurements)
+
+    def charge(self, context: CostContext, costs: Mapping[str, float]) -> None:
+        """Count one request."""
+        self._add(context.kernel, context.client, {"requests": 1, **costs})
+
+    def share(self, kernel: str, costs: Mapping[str, float], clients: Sequence[str], padded: int) -> None:
+        """Split the costs of shared work over the clients that it was done for."""
+        for client, part in zip(clients, split_cost(costs, [1] * len(clients), padded), strict=True):
+            self._add(kernel, client, part)
+
+    def by_kernel(self) -> dict[str, Costs]:
+        with self._lock:
+            return {name: dict(costs) for name, costs in self._kernels.items()}
+
+    def by_client(self) -> dict[str, Costs]:
+        with self._lock:
+            return {name: dict(costs) for name, costs in self._clients.items()}
+
+    def _add(self, kernel: str, client: str, costs: Mapping[str, float]) -> None:
+        with self._lock:
+            if len(self._clients) >= MOST_CLIENTS and client not in self._clients:
+                client = OTHERS
+            for totals in self._kernels.setdefault(kernel, {}), self._clients.setdefault(client, {}):
+                for kind, cost in costs.items():
+                    totals[kind] = totals.get(kind, 0) + cost

@@ -1,0 +1,79 @@
+"""Meters for one request or one batch."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from ...config.options import Configurable
+from ..kernels.pool import cpu_seconds
+
+
+@dataclass(slots=True)
+class CostContext:
+    """The work that is being measured. Whoever does it counts `bytes` as they pass."""
+
+    kernel: str = ""
+    client: str = ""
+    bytes: int = 0
+    cpu_clock: Callable[[], float] = cpu_seconds
+
+
+class CostMeasurement(Configurable, ABC):
+    """Starts when it is built."""
+
+    def __init__(self, context: CostContext | None = None, options: BaseModel | None = None) -> None:
+        super().__init__(options)
+        self.context = context or CostContext()
+        self._start = self.read()
+
+    @abstractmethod
+    def read(self) -> float:
+        """A counter that only rises."""
+
+    def total(self) -> float:
+        """The cost so far."""
+        return self.read() - self._start
+
+
+class WallTime(CostMeasurement):
+    """Seconds on the clock."""
+
+    def read(self) -> float:
+        return time.perf_counter()
+
+
+class CpuTime(CostMeasurement):
+    """Seconds of CPU, on this thread and on the kernel threads that worked for it."""
+
+    def read(self) -> float:
+        return self.context.cpu_clock()
+
+
+class Bytes(CostMeasurement):
+    """Bytes of messages and tensors, in and out."""
+
+    def read(self) -> float:
+        return self.context.bytes
+
+
+class NoOp(CostMeasurement):
+    """Always zero."""
+
+    def read(self) -> float:
+        return 0.0
+
+
+class Meter:
+    """Several measurements of the same work, by kind."""
+
+    def __init__(
+        self, context: CostContext, kinds: Iterable[str], measurements: Callable[..., CostMeasurement]
+    ) -> None:
+        self._running = {kind: measurements(kind, context) for kind in kinds}
+
+    def totals(self) -> dict[str, float]:
+        """The costs so far, without those that are zero."""
+        return {kind: cost for kind, running in self._running.items() if (cost := running.total())}

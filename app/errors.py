@@ -1,0 +1,87 @@
+"""Every error that a user can cause."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+Key = tuple[str | int, ...]
+
+
+class KernelyardError(Exception):
+    """A mistake in what Kernelyard was given. The message names the cause."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake in the settings. `where` is a file and line, a variable or a flag."""
+
+    key: Key
+    message: str
+    where: str = ""
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, [self.where, ".".join(map(str, self.key)), self.message]))
+
+
+class SettingsError(KernelyardError):
+    """The settings can't be used. `problems` holds every mistake that was found."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__(problems)
+        self.problems = list(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return str(self.problems[0])
+        return "\n  ".join([f"{len(self.problems)} mistakes in the settings", *map(str, self.problems)])
+
+
+class UnknownKindError(KernelyardError, LookupError):
+    """A family has no such key, or none of the key's candidates matches."""
+
+
+class RegistrationError(KernelyardError):
+    """An implementation can't be imported, has the wrong interface or takes a key that is in use."""
+
+
+class TensorError(KernelyardError):
+    """A model or an update is malformed. Nothing was changed."""
+
+
+class CommitError(KernelyardError):
+    """The updates can't be made into a model. The last commit stands."""
+
+
+class StateError(KernelyardError):
+    """The state folder can't be read, written or shared."""
+
+
+class TaskError(KernelyardError):
+    """A task raised an exception, or returned the wrong thing."""
+
+
+class Refusal(KernelyardError):
+    """A request was turned down and changed nothing.
+
+    `code` is a word for programs, and `retry_after` the seconds until it is worth coming back.
+    """
+
+    def __init__(self, code: str, message: str, retry_after: float | None = None) -> None:
+        super().__init__(code, message, retry_after)
+        self.code, self.message, self.retry_after = code, message, retry_after
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def suggest(word: object, known: Iterable[object], most: int = 30) -> str:
+    """The end of an error message: the closest of the known names, then all of them."""
+    names = [str(name) for name in known]
+    closest = get_close_matches(str(word)[:200], names, n=1, cutoff=0.5)
+    listing = ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return (f"Did you mean {closest[0]!r}? " if closest else "") + f"Known: {listing or 'none'}"
+
+
+def cause(error: BaseException) -> str:
+    """One line for an exception from the user's own code."""
+    return str(error) if isinstance(error, KernelyardError) else f"{type(error).__name__}: {error}"

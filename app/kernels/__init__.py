@@ -1,0 +1,1 @@
+"""Numeric kernels, and the threads that run them."""

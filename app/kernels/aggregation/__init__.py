@@ -1,0 +1,1 @@
+"""Kernels that combine many updates into one aggregate."""

@@ -1,0 +1,25 @@
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...tensors.model import Array
+from .krum import ByDistance
+
+
+class Bulyan(ByDistance):
+    """Picks n - 2f updates by Krum, then averages the values nearest their median (El Mhamdi et al., 2018)."""
+
+    @property
+    def fewest_updates(self) -> int:
+        return 4 * self.options.byzantine + 3
+
+    def choose(self, evidence: Array) -> Sequence[int]:
+        left, chosen = list(range(len(evidence))), []
+        while len(left) > 2 * self.options.byzantine:
+            chosen.append(left.pop(np.argmin(self.scores(evidence[np.ix_(left, left)]))))
+        return chosen
+
+    def reduce(self, updates: Sequence[Array], weights: Array) -> Array:
+        from .loops import mean_near_median
+
+        return mean_near_median(updates, count=len(updates) - 2 * self.options.byzantine)

@@ -1,0 +1,159 @@
+"""The two interfaces of an aggregation kernel, and the adapters that make them exact on integers."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...tensors.model import Array
+from ...tensors.spec import FULL_FLOATS, HALF_FLOATS, INTEGERS
+from ..kernel import Kernel, Variant
+from ..params_info import ParamsInfo
+
+Workspace = Mapping[str, Array]
+
+
+class AggregationKernel(Kernel):
+    """Subclass `StreamingKernel` or `CollectingKernel`. Both are written for floats alone."""
+
+    weighted: bool = False
+    """If False, the kernel sees a weight of 1 for every update."""
+
+    @property
+    def fewest_updates(self) -> int:
+        return 1
+
+    @classmethod
+    @abstractmethod
+    def variants(cls) -> list[Variant]:
+        """The candidates that one registration of this class stands for."""
+
+
+class StreamingKernel(AggregationKernel):
+    """Folds updates into running sums as they come, so memory doesn't grow with their number."""
+
+    sums: ClassVar[tuple[str, ...]] = ("sum",)
+
+    @abstractmethod
+    def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
+        """Add the updates to the workspace. Return False if a value was not finite."""
+
+    @abstractmethod
+    def finish(self, workspace: Workspace, total_weight: float) -> Array:
+        """The aggregate, leaving the workspace as it is."""
+
+    @classmethod
+    def variants(cls) -> list[Variant]:
+        sums = dict.fromkeys(cls.sums, "float64")
+        return _by_dtype(sums, StreamingIntegers, sums | {"origin": "uint64", "anchored": "bool"})
+
+
+class CollectingKernel(AggregationKernel):
+    """Sees all of an iteration's updates at once. They are finite and read-only."""
+
+    judges: bool = False
+    """True if it chooses among whole updates, by `measure` and `choose`, before it reduces them."""
+
+    def measure(self, updates: Sequence[Array]) -> Array:
+        """The evidence in one part of the model. It is summed over all the parts."""
+        return np.zeros(len(updates))
+
+    def choose(self, evidence: Array) -> Sequence[int]:
+        """Which updates go on to `reduce`."""
+        return range(len(evidence))
+
+    @abstractmethod
+    def reduce(self, updates: Sequence[Array], weights: Array) -> Array:
+        """The aggregate. It is rounded to the tensor's dtype afterwards."""
+
+    @classmethod
+    def variants(cls) -> list[Variant]:
+        return _by_dtype({}, CollectingIntegers, {})
+
+
+def _by_dtype(
+    workspaces: Mapping[str, str], on_integers: Callable[[Any], Any], integer_workspaces: Mapping[str, str]
+) -> list[Variant]:
+    return [
+        (ParamsInfo({"update": FULL_FLOATS}, workspaces, {"aggregate": "float64"}), None),
+        (ParamsInfo({"update": HALF_FLOATS}, workspaces, {"aggregate": "float64"}), None),
+        (ParamsInfo({"update": INTEGERS}, integer_workspaces, {"aggregate": "uint64"}), on_integers),
+    ]
+
+
+# float64 can't tell large integers apart, so the adapters show a kernel each value's offset from a
+# nearby origin. Origins are the bits of a uint64, whose wrapping suits every integer dtype, and
+# are even, so that a half rounds as the value itself would. Values that float64 holds have origin 0.
+_EXACT = 2.0**32
+
+
+def _origin(values: Array) -> Array:
+    return np.where(np.abs(values.astype(np.float64)) < _EXACT, 0, values.astype(np.uint64) >> 1 << 1)
+
+
+def _offsets(values: Array, origin: Array) -> Array:
+    rough = values.astype(np.float64)
+    if not origin.any():
+        return rough
+    rough -= origin.astype(values.dtype)
+    return np.where(np.abs(rough) < 2.0**62, (values.astype(np.uint64) - origin).view(np.int64), rough)
+
+
+def _from_offsets(offsets: Array, origin: Array) -> Array:
+    whole = np.rint(offsets)
+    distance = np.minimum(np.abs(whole), np.nextafter(2.0**64, 0)).astype(np.uint64)
+    return np.where(whole < 0, np.subtract(origin, distance), np.add(origin, distance))
+
+
+class StreamingIntegers(StreamingKernel):
+    """A streaming kernel on integers and bools. The origin is the first update that has any weight."""
+
+    def __init__(self, kernel: StreamingKernel) -> None:
+        self.kernel, self.options = kernel, kernel.options
+        self.elementwise, self.weighted = kernel.elementwise, kernel.weighted
+
+    @property
+    def fewest_updates(self) -> int:
+        return self.kernel.fewest_updates
+
+    def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
+        origin, anchored = workspace["origin"], workspace["anchored"]
+        if weights.any() and not anchored.all():
+            origin[...], anchored[...] = _origin(updates[np.flatnonzero(weights)[0]]), True
+        return self.kernel.fold(_each(_offsets(np.array(updates), origin)), weights, workspace)
+
+    def finish(self, workspace: Workspace, total_weight: float) -> Array:
+        return _from_offsets(self.kernel.finish(workspace, total_weight), workspace["origin"])
+
+
+class CollectingIntegers(CollectingKernel):
+    """A collecting kernel on integers and bools. The origin is the median, which outliers can't move."""
+
+    def __init__(self, kernel: CollectingKernel) -> None:
+        self.kernel, self.options = kernel, kernel.options
+        self.elementwise, self.weighted, self.judges = kernel.elementwise, kernel.weighted, kernel.judges
+
+    @property
+    def fewest_updates(self) -> int:
+        return self.kernel.fewest_updates
+
+    def measure(self, updates: Sequence[Array]) -> Array:
+        return self.kernel.measure(self._centred(updates)[0])
+
+    def choose(self, evidence: Array) -> Sequence[int]:
+        return self.kernel.choose(evidence)
+
+    def reduce(self, updates: Sequence[Array], weights: Array) -> Array:
+        offsets, origin = self._centred(updates)
+        return _from_offsets(self.kernel.reduce(offsets, weights), origin)
+
+    @staticmethod
+    def _centred(updates: Sequence[Array]) -> tuple[list[Array], Array]:
+        stack, middle = np.array(updates), len(updates) // 2
+        origin = _origin(np.partition(stack, middle, axis=0)[middle] if stack.itemsize == 8 else stack[0])
+        return _each(_offsets(stack, origin)), origin
+
+
+def _each(stack: Array) -> list[Array]:
+    return [stack[index, ...] for index in range(len(stack))]

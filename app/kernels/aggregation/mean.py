@@ -1,0 +1,25 @@
+from collections.abc import Sequence
+
+from ...tensors.model import Array
+from .kernel import StreamingKernel, Workspace
+
+
+class Mean(StreamingKernel):
+    """The plain mean, which ignores weights. It suits gradients."""
+
+    elementwise = True
+    shard_size = 1 << 20
+
+    def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
+        from .loops import add_weighted
+
+        return add_weighted(updates, weights, workspace["sum"])
+
+    def finish(self, workspace: Workspace, total_weight: float) -> Array:
+        return workspace["sum"] / total_weight
+
+
+class FedAvg(Mean):
+    """The mean, weighted by each update's examples (McMahan et al., 2017)."""
+
+    weighted = True

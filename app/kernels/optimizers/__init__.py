@@ -1,0 +1,1 @@
+"""Kernels that move the model along a gradient."""

@@ -1,0 +1,31 @@
+from typing import Any
+
+from ....config.options import Options as BaseOptions
+from .kernel import NonNegative, RuleKernel, Values
+
+
+class Adagrad(RuleKernel):
+    """Adagrad, as torch.optim.Adagrad."""
+
+    class Options(BaseOptions):
+        lr: NonNegative = 1e-2
+        lr_decay: NonNegative = 0.0
+        weight_decay: NonNegative = 0.0
+        initial_accumulator_value: NonNegative = 0.0
+        eps: NonNegative = 1e-10
+        maximize: bool = False
+
+    options: Options
+    slots = ("sum",)
+
+    def coefficients(self, count: int) -> tuple[float, ...]:
+        o = self.options
+        rate = o.lr / (1 + (count - 1) * o.lr_decay)
+        return -1 if o.maximize else 1, o.weight_decay, o.initial_accumulator_value, rate, o.eps
+
+    @staticmethod
+    def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+        sign, decay, initial, rate, eps = coefficients
+        gradient = sign * gradient + decay * weight
+        squares = state[0] + gradient * gradient
+        return weight - rate * gradient / (xp.sqrt(initial + squares) + eps), (squares,)

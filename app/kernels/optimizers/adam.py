@@ -1,0 +1,48 @@
+from typing import Any
+
+from ....config.options import Options as BaseOptions
+from .kernel import Decay, NonNegative, RuleKernel, Values
+
+
+class Adam(RuleKernel):
+    """Adam, as torch.optim.Adam."""
+
+    class Options(BaseOptions):
+        lr: NonNegative = 1e-3
+        betas: tuple[Decay, Decay] = (0.9, 0.999)
+        eps: NonNegative = 1e-8
+        weight_decay: NonNegative = 0.0
+        decoupled_weight_decay: bool = False
+        amsgrad: bool = False
+        maximize: bool = False
+
+    options: Options
+    slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+    @property
+    def idle_slots(self) -> tuple[str, ...]:
+        return () if self.options.amsgrad else ("max_exp_avg_sq",)
+
+    def coefficients(self, count: int) -> tuple[float, ...]:
+        o, (beta1, beta2) = self.options, self.options.betas
+        decay, shrink = (0, 1 - o.lr * o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 1)
+        rate, unbias = o.lr / (1 - beta1**count), (1 - beta2**count) ** -0.5
+        return -1 if o.maximize else 1, decay, shrink, 1 - beta1, beta2, 1 - beta2, rate, unbias, o.eps
+
+    @staticmethod
+    def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+        sign, decay, shrink, inflow1, beta2, inflow2, rate, unbias, eps = coefficients
+        mean, square, peak = state
+        gradient = sign * gradient + decay * weight
+        mean = mean + inflow1 * (gradient - mean)
+        square = beta2 * square + inflow2 * gradient * gradient
+        peak = xp.maximum(peak, square)
+        return shrink * weight - rate * mean / (xp.sqrt(peak) * unbias + eps), (mean, square, peak)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay, as torch.optim.AdamW."""
+
+    class Options(Adam.Options):
+        weight_decay: NonNegative = 1e-2
+        decoupled_weight_decay: bool = True

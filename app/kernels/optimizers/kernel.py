@@ -1,0 +1,112 @@
+"""The interface of an optimizer kernel, and the candidates that every optimizer shares."""
+
+import sys
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from ...tensors.model import Array
+from ...tensors.spec import FLOATS, HALF_FLOATS, INTEGERS
+from ..kernel import Kernel, Variant
+from ..params_info import ParamsInfo
+
+State = Mapping[str, Array]
+Values = tuple[Any, ...]
+
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizerKernel(Kernel):
+    """Moves a weight along a gradient. It is written for float32 and float64 alone."""
+
+    slots: ClassVar[tuple[str, ...]] = ()
+    """The names of its state arrays. Each has the weight's shape and dtype, and starts at zero."""
+
+    @abstractmethod
+    def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
+        """Change `weight` and `state` in place. `count` is 1 at the first step."""
+
+    @classmethod
+    def variants(cls) -> list[Variant]:
+        """The candidates that one registration of this class stands for."""
+
+        def info(weight: str | tuple[str, ...], dtype: str, *more: str) -> ParamsInfo:
+            state = dict.fromkeys(cls.slots + more, dtype)
+            inputs = {"weight": weight, "gradient": dtype}
+            return ParamsInfo(inputs, state, {"weight": weight}, role="parameter")
+
+        anything = FLOATS + INTEGERS
+        return [
+            (info("float32", "float32"), None),
+            (info("float64", "float64"), None),
+            (info(HALF_FLOATS, "float32", "master"), WithMaster),
+            (ParamsInfo({"aggregate": anything}, {}, {"weight": anything}, None, role="buffer"), Skip),
+        ]
+
+
+class RuleKernel(OptimizerKernel):
+    """An optimizer that is plain arithmetic on one value. The rule is compiled into a loop."""
+
+    elementwise = True
+
+    @abstractmethod
+    def coefficients(self, count: int) -> tuple[float, ...]:
+        """The numbers that `rule` needs at this step."""
+
+    @staticmethod
+    @abstractmethod
+    def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+        """The new weight and state. `xp` is the array library, as in `xp.sqrt`."""
+
+    @property
+    def idle_slots(self) -> tuple[str, ...]:
+        """Slots that these options have no use for. They read as zero and take no memory."""
+        return ()
+
+    @property
+    def workspaces(self) -> Mapping[str, str]:
+        return {name: t for name, t in self.params_info.workspaces.items() if name not in self.idle_slots}
+
+    def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
+        from .loops import dense_loop
+
+        idle = self.idle_slots
+        slots = tuple(None if name in idle else state[name].reshape(-1) for name in self.slots)
+        coefficients = tuple(map(weight.dtype.type, self.coefficients(count)))
+        dense_loop(self.rule)(weight.reshape(-1), gradient.reshape(-1), slots, coefficients)
+
+
+class WithMaster(OptimizerKernel):
+    """Steps a float32 copy of a 16-bit weight, so that small steps add up and aren't rounded away."""
+
+    def __init__(self, kernel: OptimizerKernel) -> None:
+        self.kernel, self.options, self.elementwise = kernel, kernel.options, kernel.elementwise
+
+    @property
+    def workspaces(self) -> Mapping[str, str]:
+        return self.kernel.workspaces
+
+    def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
+        from ..compiled import convert
+
+        master = convert(weight, state["master"]) if count == 1 else state["master"]
+        self.kernel.step(master, gradient, state, count)
+        convert(master, weight)
+
+
+class Skip(OptimizerKernel):
+    """A buffer is not optimized. It takes the aggregate, which is passed in place of a gradient."""
+
+    elementwise = True
+    shard_size = sys.maxsize
+
+    def __init__(self, kernel: OptimizerKernel | None = None) -> None:
+        self.options = kernel and kernel.options
+
+    def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
+        from ..compiled import convert
+
+        convert(gradient, weight)

@@ -1,0 +1,70 @@
+"""Compiles an optimizer's rule into a loop."""
+
+import hashlib
+import marshal
+from collections.abc import Callable
+from functools import cache
+from types import FunctionType
+from typing import Any, cast
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+from ...tensors.model import Array
+from ..compiled import compiled
+from .kernel import Values
+
+Loop = Callable[..., None]
+
+
+def _cells(target: Any, builder: Any, slots: Any, values: Any, index: Any) -> list[Any]:
+    """The address of element `index` of each array in a tuple, or None for a None."""
+    arrays = [builder.extract_value(values, n) for n in range(len(slots))]
+    return [
+        None if slot == types.none else builder.gep(target.make_array(slot)(target, builder, a).data, [index])
+        for slot, a in zip(slots, arrays, strict=True)
+    ]
+
+
+def _load(context: Any, slots: Any, index: Any, like: Any) -> Any:
+    def emit(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        cells = _cells(target, builder, slots, *arguments[:2])
+        values = [target.get_constant(like, 0) if cell is None else builder.load(cell) for cell in cells]
+        return target.make_tuple(builder, signature.return_type, values)
+
+    return types.Tuple([like] * len(slots))(slots, types.intp, like), emit
+
+
+def _store(context: Any, slots: Any, index: Any, values: Any) -> Any:
+    def emit(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        for n, cell in enumerate(_cells(target, builder, slots, *arguments[:2])):
+            if cell is not None:
+                value = builder.extract_value(arguments[2], n)
+                builder.store(target.cast(builder, value, values[n], slots[n].dtype), cell)
+        return target.get_dummy_value()
+
+    return (types.none(slots, types.intp, values), emit) if len(slots) == len(values) else None
+
+
+load, store = intrinsic(_load), intrinsic(_store)
+"""Read and write element `index` of each state array. Numba can't unroll a loop over a mixed tuple."""
+
+
+@cache
+def dense_loop(rule: Callable[..., Any]) -> Loop:
+    def loop(weight: Array, gradient: Array, slots: Values, coefficients: Values) -> None:
+        for i in range(len(weight)):
+            weight[i], state = rule(np, weight[i], gradient[i], load(slots, i, weight[i]), coefficients)
+            store(slots, i, state)
+
+    return _compiled_around(rule, loop)
+
+
+def _compiled_around(rule: Callable[..., Any], loop: Loop) -> Loop:
+    """Numba's cache watches only the loop's own file, so the rule's code goes into the loop's name."""
+    register_jitable(error_model="numpy")(rule)
+    code = cast(FunctionType, rule).__code__
+    digest = hashlib.sha256(marshal.dumps((code.co_code, code.co_consts, code.co_names), 2)).hexdigest()
+    loop.__qualname__ += f"_{digest[:16]}"
+    return compiled()(loop)

@@ -1,0 +1,83 @@
+"""One try at an iteration: who is selected, who has reported, and when it ends."""
+
+import random
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ..errors import CommitError, Refusal, TensorError
+from .hooks import Draw
+from .messages import UpdateModel
+from .metrics import WeightedMetrics
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+class Attempt:
+    """The deadline runs from the first selection. Places left free go to clients as they arrive."""
+
+    def __init__(self, job: "Job") -> None:
+        self.job, self.rounds = job, job.settings.rounds
+        self.iteration, self.number = job.commit.iteration + 1, job.failures + 1
+        self.plan = dict(job.planner(self.iteration))
+        self.selected: dict[str, None] = {}  # ordered, so that a simulation is repeatable
+        self.reports = WeightedMetrics()
+        self.deadline: float | None = None
+        self._rng = random.Random(f"{job.settings.job.seed}/{self.iteration}/{self.number}")
+        self._last_refusal = ""
+
+    @property
+    def seconds_left(self) -> float:
+        return self.rounds.deadline if self.deadline is None else max(0.0, self.deadline - self.job.clock())
+
+    def start_clock(self) -> None:
+        self.deadline = self.job.clock() + self.rounds.deadline
+
+    def offer(self, candidates: Sequence[str]) -> None:
+        """Let the selection fill free places."""
+        if len(self.selected) < self.rounds.clients:
+            draw = Draw(self.rounds.clients - len(self.selected), self.iteration, self._rng)
+            for client in self.job.selection(candidates, draw):
+                if len(self.selected) < self.rounds.clients:
+                    self.selected[client] = None
+        if self.selected and self.deadline is None:
+            self.start_clock()
+
+    def awaits(self, client: str) -> bool:
+        return client in self.selected and client not in self.reports.clients
+
+    def admit(self, client: str, iteration: int) -> None:
+        wait = 0.0 if self.awaits(client) else self.seconds_left
+        if iteration != self.iteration:
+            raise Refusal("late", f"iteration {self.iteration} is open, not {iteration}", wait)
+        if client in self.reports.clients:
+            raise Refusal("repeated", f"{client} has already reported for iteration {iteration}", wait)
+        if client not in self.selected:
+            raise Refusal("unselected", f"{client} is not selected for iteration {iteration}", wait)
+
+    def accept(self, client: str, update: UpdateModel) -> None:
+        try:
+            self.count(update)
+        except TensorError as error:
+            self._last_refusal = f". The update of {client} was refused: {error}"
+            raise Refusal("bad_update", str(error)) from None
+        self.reports.add(client, update.metrics, update.weight)
+
+    def count(self, update: UpdateModel) -> None:
+        self.job.aggregator.add(update.tensors, update.weight)
+
+    def is_over(self) -> bool:
+        """Whether it is time to conclude. A protocol with more phases moves between them here."""
+        return len(self.reports.clients) >= self.rounds.clients or not self.seconds_left
+
+    def conclude(self) -> None:
+        """Commit the aggregator, or raise a `CommitError` that says why not."""
+        self.check_quorum()
+        self.job.aggregator.commit()
+
+    def check_quorum(self) -> None:
+        if (reported := len(self.reports.clients)) < self.rounds.quorum:
+            raise CommitError(
+                f"{reported} of {len(self.selected)} selected clients reported by the deadline, "
+                f"and the quorum is {self.rounds.quorum}{self._last_refusal}"
+            )

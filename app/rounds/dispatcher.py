@@ -1,0 +1,60 @@
+"""The one way in to the round kernels, for a simulation and for HTTP alike."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ..cost.measurements import CostContext
+from ..errors import Refusal, suggest
+from .job import Job
+from .kernels import RoundKernel
+from .messages import Reply, Request
+
+
+class Dispatcher:
+    """Builds the active round kernels, and measures every call to them."""
+
+    def __init__(self, job: Job, round_kernels: Callable[[str], RoundKernel]) -> None:
+        self.job = job
+        names = [*job.protocol.kernels, *(choice.kind for choice in job.settings.rounds.extra)]
+        self.kernels = {name: round_kernels(name) for name in names}
+
+    def call(self, client: str, request: Request, costs: dict[str, float] | None = None) -> Reply:
+        """Answer a request or raise a `Refusal`. Either way its costs are charged, and put in `costs`."""
+        context = CostContext(request.kernel, client)
+        with self._turn(request) as kernel:
+            meter = self.job.ledger.meter(context)
+            try:
+                context.bytes += _size(request)
+                kernel.admit(self.job, client, request)
+                reply = kernel.handle(self.job, client, request)
+                context.bytes += _size(reply)
+                return reply
+            finally:
+                self.job.ledger.charge(context, totals := meter.totals())
+                if costs is not None:
+                    costs.update(totals)
+
+    def admit(self, client: str, request: Request) -> None:
+        """Raise the `Refusal` that a request would get whatever its tensors."""
+        with self._turn(request) as kernel:
+            kernel.admit(self.job, client, request)
+
+    @contextmanager
+    def _turn(self, request: Request) -> Iterator[RoundKernel]:
+        """The job advances outside the request's meter, since a commit's cost is shared."""
+        if (kernel := self.kernels.get(request.kernel)) is None:
+            raise Refusal(
+                "unknown", f"{request.kernel} is not active. {suggest(request.kernel, self.kernels)}"
+            )
+        if not kernel.exclusive:
+            yield kernel
+            return
+        with self.job.lock:
+            self.job.advance()
+            yield kernel
+            self.job.advance()
+
+
+def _size(message: Request | Reply) -> int:
+    tensors = message.__dict__.get("tensors") or {}
+    return len(message.model_dump_json()) + sum(getattr(array, "nbytes", 0) for array in tensors.values())

@@ -1,0 +1,202 @@
+"""A running job: its last commit, its open attempt, and the step from one to the next."""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from ...config.settings import Settings
+from ..cost.ledger import Ledger
+from ..cost.measurements import CostContext
+from ..errors import CommitError, Refusal, StateError
+from ..state.commit import Commit, Published, Record
+from ..state.store import Store
+from ..tensors.model import Model
+from .attempt import Attempt
+from .hooks import Clock, OnCommit, Planner, Selection
+from .metrics import WeightedMetrics
+from .presence import Presence
+from .protocols import Protocol
+
+if TYPE_CHECKING:
+    from ..aggregator.aggregator import Aggregator
+
+logger = logging.getLogger("kernelyard")
+
+
+class Job:
+    """The state that round kernels share. Enter it to open or resume; hold `lock` to change it.
+
+    With no `state_dir` nothing is stored. With a `roster`, clients are drawn from it, and not from
+    those that have checked in.
+    """
+
+    commit: Commit
+    aggregator: "Aggregator"
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        settings: Settings,
+        protocol: Protocol,
+        aggregators: "Callable[..., Aggregator]",
+        stores: Callable[[Path], Store],
+        ledger: Ledger,
+        selection: Selection,
+        planner: Planner,
+        on_commit: OnCommit,
+        clock: Clock,
+        state_dir: Path | None = None,
+        buffers: Iterable[str] = (),
+        roster: Sequence[str] = (),
+    ) -> None:
+        self.settings, self.protocol, self.ledger = settings, protocol, ledger
+        self.selection, self.planner, self.clock = selection, planner, clock
+        self.aggregator = aggregators(model, buffers=buffers, spill_dir=state_dir)
+        self.store = stores(state_dir) if state_dir else None
+        self.id, self.lock = uuid.uuid4().hex, threading.RLock()
+        self.attempt: Attempt | None = None
+        self.evaluation = WeightedMetrics()
+        self.failures = 0
+        """Failed attempts since the last commit."""
+        self.paused: str | None = None
+        """The reason, while it is paused."""
+        self.watchers: list[Callable[[], object]] = []
+        """Each is called when an answer of "not yet" may have changed."""
+        self._on_commit, self._roster = on_commit, roster
+        self._presence = Presence(clock, settings.rounds.deadline)
+        self._failure_limit = settings.rounds.max_failures
+        self._resources = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self.store:
+                stack.enter_context(self.store)
+            stack.callback(self.aggregator.close)
+            if self.store and (stored := self.store.resume(like=self.aggregator.model)):
+                self.aggregator.restore(stored[0].model, stored[1])
+                self.commit = Commit(Published(self.aggregator.model), stored[0].record)
+            else:
+                self.commit = self._save(Record(iteration=0, time=time.time()))
+            self.id = self.store.job if self.store else self.id
+            stack.callback(self._close_evaluation)
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self._resources.close()
+
+    @property
+    def state(self) -> Literal["running", "paused", "finished"]:
+        if self.commit.iteration >= self.settings.job.iterations:
+            return "finished"
+        return "paused" if self.paused else "running"
+
+    def open(self) -> Attempt:
+        """The open attempt. If there is none, one starts with a fresh draw."""
+        if self.attempt is None:
+            attempt = self.protocol.attempt(self)
+            attempt.offer(self._roster or self._presence.clients())
+            self.attempt = attempt
+        return self.attempt
+
+    def check_in(self, client: str) -> Attempt | None:
+        """Note that a client is ready, and offer it any free place. None unless the job is running."""
+        self._presence.see(client)
+        if self.state != "running":
+            return None
+        if self.attempt and client not in self.attempt.selected:
+            self.attempt.offer([client])
+        return self.open()
+
+    def attempt_for(self, client: str) -> Attempt:
+        """The open attempt, or a `Refusal` if no update is expected."""
+        if self.state == "finished":
+            raise Refusal("finished", f"the job ended at iteration {self.commit.iteration}")
+        if self.attempt is None:
+            raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
+        return self.attempt
+
+    def check_weight(self, weight: float) -> None:
+        if weight > (most := self.settings.rounds.max_weight):
+            raise Refusal("bad_update", f"the weight {weight:g} is above rounds.max_weight, {most:g}")
+
+    def advance(self) -> None:
+        """Commit the open attempt or give it up, if its time has come."""
+        with self.lock:
+            if self.state == "running" and (attempt := self.attempt) and attempt.is_over():
+                self._conclude(attempt)
+                self.notify()
+
+    def pause(self, reason: str) -> None:
+        """Updates that are under way still count, but nothing starts or commits."""
+        with self.lock:
+            self.paused = reason
+
+    def resume(self) -> None:
+        with self.lock:
+            if self.paused and self.attempt and self.attempt.selected:
+                self.attempt.start_clock()
+            self.paused, self._failure_limit = None, self.failures + self.settings.rounds.max_failures
+            self.advance()
+            self.notify()
+
+    def notify(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
+    def _conclude(self, attempt: Attempt) -> None:
+        self.attempt, reports = None, attempt.reports
+        self._presence.settle(attempt.selected, reports.clients)
+        meter, before = self.ledger.meter(CostContext("commit")), self.aggregator.version
+        record = Record(
+            iteration=attempt.iteration,
+            time=time.time(),
+            attempts=attempt.number,
+            selected=len(attempt.selected),
+            clients=sorted(reports.clients),
+            weight=sum(reports.clients.values()),
+            metrics=reports.means,
+        )
+        try:
+            attempt.conclude()
+            commit = self._save(record)
+        except BaseException as error:
+            self.aggregator.discard()
+            self.aggregator.version = before
+            self._fail(attempt, error)
+            if isinstance(error, CommitError | StateError):
+                return
+            raise
+        self._close_evaluation()
+        self.commit, self.failures, self._failure_limit = commit, 0, self.settings.rounds.max_failures
+        self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
+        try:
+            self._on_commit(commit)
+        except Exception:
+            logger.exception("on_commit failed for iteration %d, which stands", commit.iteration)
+
+    def _save(self, record: Record) -> Commit:
+        commit = Commit(Published(self.aggregator.model), record)
+        if self.store:
+            self.store.save(commit, self.aggregator.version.state)
+        return commit
+
+    def _fail(self, attempt: Attempt, error: BaseException) -> None:
+        self.failures += 1
+        if isinstance(error, Exception):
+            logger.warning("iteration %d, attempt %d, failed: %s", attempt.iteration, attempt.number, error)
+        if self.failures >= self._failure_limit:
+            self.pause(f"iteration {attempt.iteration} failed {self.failures} times in a row: {error}")
+
+    def _close_evaluation(self) -> None:
+        evaluation, self.evaluation = self.evaluation, WeightedMetrics()
+        if self.store and evaluation.means:
+            line = {"iteration": self.commit.iteration, "clients": len(evaluation.clients)}
+            self.store.note(self.store.evaluations, line | {"metrics": evaluation.means})

@@ -1,0 +1,91 @@
+"""The typed requests and replies of the round kernels."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field, JsonValue, SkipValidation, StringConstraints
+from pydantic.json_schema import SkipJsonSchema
+
+from ...config.options import Options
+
+MOST_METRICS = 64
+
+Tensors = Annotated[SkipJsonSchema[SkipValidation[Any]], Field(exclude=True, repr=False)]
+"""The type of a field named `tensors`: a model, which travels beside the JSON as safetensors."""
+
+Weight = Annotated[float, Field(ge=0)]
+Metrics = Annotated[
+    dict[Annotated[str, StringConstraints(min_length=1, max_length=100)], float],
+    Field(max_length=MOST_METRICS),
+]
+
+
+class Reply(Options):
+    # An older client can still read a reply that has gained a field.
+    model_config = ConfigDict(extra="ignore")
+
+    @property
+    def pending(self) -> bool:
+        """True if it only says "not yet". A transport may hold it back and ask again."""
+        return False
+
+
+class Request(Options):
+    kernel: ClassVar[str]
+    """The round kernel that a client sends it to."""
+    reply: ClassVar[type[Reply]]
+
+
+class Assignment(Reply):
+    state: Literal["train", "wait", "finished"]
+    job: str
+    """Names the job, and survives its restarts."""
+    iteration: int
+    """The one to train for, or the last one once the job has finished."""
+    plan: dict[str, JsonValue] = Field(default_factory=dict)
+    protocol: str
+    gradients: bool = False
+    """True if an update is a gradient, and not a model."""
+    seconds_left: float | None = None
+
+    @property
+    def pending(self) -> bool:
+        return self.state == "wait"
+
+
+class StartJob(Request):
+    kernel = "start_job"
+    reply = Assignment
+
+
+class CommittedModel(Reply):
+    iteration: int
+    tensors: Tensors
+
+
+class GetModel(Request):
+    kernel = "get_model"
+    reply = CommittedModel
+
+
+class Accepted(Reply):
+    iteration: int
+
+
+class UpdateModel(Request):
+    kernel = "update_model"
+    reply = Accepted
+
+    iteration: int
+    weight: Weight = 1.0
+    metrics: Metrics = Field(default_factory=dict)
+    tensors: Tensors
+
+
+class PushMetrics(Request):
+    kernel = "push_metrics"
+    reply = Accepted
+
+    iteration: int
+    """That of the model that was evaluated."""
+    weight: Weight = 1.0
+    metrics: Metrics

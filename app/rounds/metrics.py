@@ -1,0 +1,23 @@
+"""Metrics from many clients, combined by weight."""
+
+from collections.abc import Mapping
+
+MOST_NAMES = 1024
+
+
+class WeightedMetrics:
+    """A metric that has no weight behind it is absent."""
+
+    def __init__(self) -> None:
+        self.clients: dict[str, float] = {}
+        """Each client's weight."""
+        self.means: dict[str, float] = {}
+        self._weights: dict[str, float] = {}
+
+    def add(self, client: str, metrics: Mapping[str, float], weight: float) -> None:
+        self.clients[client] = weight
+        for name, value in metrics.items():
+            if weight and (name in self.means or len(self.means) < MOST_NAMES):
+                self._weights[name] = self._weights.get(name, 0.0) + weight
+                share = weight / self._weights[name]
+                self.means[name] = (1 - share) * self.means.get(name, 0.0) + share * value

@@ -1,0 +1,1 @@
+"""Tasks, and a whole federation in one process."""

@@ -1,0 +1,80 @@
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from ...config.options import Options as BaseOptions
+from ..client.training import Plan, Update
+from ..tensors.model import Array, Model
+from .partitions import dirichlet
+from .task import Share, Task
+
+_CLASSES = np.arange(10)
+
+
+class Digits(Task):
+    """A scikit-learn MLP on its 1,797 digits, a fifth of which are held out."""
+
+    class Options(BaseOptions):
+        alpha: float = Field(0.5, gt=0)
+        """Of the Dirichlet split. The lower, the fewer classes each client sees."""
+        hidden: int = Field(64, ge=1)
+
+    options: Options
+
+    def first_model(self, rng: np.random.Generator) -> Model:
+        model = {}
+        for layer, shape in ("hidden", (64, self.options.hidden)), ("output", (self.options.hidden, 10)):
+            model[f"{layer}.weight"] = rng.normal(0, (2 / shape[0]) ** 0.5, shape).astype(np.float32)
+            model[f"{layer}.bias"] = np.zeros(shape[1], np.float32)
+        return model
+
+    def train(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
+        images, _, labels, _ = _data()
+        mine = _shares(share.count, self.options.alpha, share.seed)[share.index]
+        if not len(mine):
+            return Update(model, weight=0)
+        network = _network(model, plan.get("learning_rate", 0.2), min(len(mine), plan.get("batch_size", 32)))
+        for _ in range(plan.get("epochs", 3)):
+            order, seen = share.rng.permutation(mine), network.t_
+            if network.partial_fit(images[order], labels[order]).t_ == seen:
+                raise KeyboardInterrupt  # scikit-learn swallowed it
+        return Update(model, weight=len(mine), metrics={"loss": network.loss_})
+
+    def evaluate(self, model: dict[str, Array]) -> Mapping[str, float]:
+        _, images, _, labels = _data()
+        chances = _network(model).predict_proba(images)
+        loss = -np.log(chances[np.arange(len(labels)), labels].clip(1e-12)).mean()
+        return {"accuracy": (chances.argmax(axis=1) == labels).mean(), "loss": loss}
+
+
+@cache
+def _data() -> Any:
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    images, labels = load_digits(return_X_y=True)
+    pixels = (images / 16).astype(np.float32)
+    return train_test_split(pixels, labels, test_size=0.2, stratify=labels, random_state=0)
+
+
+@lru_cache(maxsize=1)
+def _shares(clients: int, alpha: float, seed: int) -> list[Array]:
+    return dirichlet(_data()[2], clients, alpha, seed)
+
+
+def _network(model: dict[str, Array], rate: float = 1e-3, batch: int = 1) -> Any:
+    """A classifier that reads and trains the model's own arrays."""
+    from sklearn.neural_network import MLPClassifier
+
+    hidden = len(model["hidden.bias"])
+    network = MLPClassifier(
+        [hidden], solver="sgd", learning_rate_init=rate, momentum=0, shuffle=False, random_state=0
+    )
+    network.partial_fit(_data()[0][:1], [0], classes=_CLASSES)  # the only public way to build its layers
+    network.coefs_ = [model["hidden.weight"], model["output.weight"]]
+    network.intercepts_ = [model["hidden.bias"], model["output.bias"]]
+    network.batch_size = batch
+    return network

@@ -1,0 +1,121 @@
+"""Runs a task from its first model, or its last commit, to the end."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...config.settings import Settings
+from ..client.participant import Participant, evaluation
+from ..client.training import Plan
+from ..cost.ledger import Costs
+from ..rounds.dispatcher import Dispatcher
+from ..rounds.hooks import FakeClock
+from ..rounds.job import Job
+from ..state.durable import explained
+from ..tensors.files import read_model
+from ..tensors.model import Array, Model
+from .federation import Turn, iterate
+from .task import Task, blamed, trainer
+
+OnProgress = Callable[[int, dict[str, float]], object]
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended. The costs are those of this run alone."""
+
+    iterations: int
+    resumed_from: int
+    metrics: dict[str, float]
+    model: Path
+    state_dir: Path
+    costs: dict[str, Costs]
+    client_costs: dict[str, Costs]
+
+
+def first_model(settings: Settings, tasks: Callable[[], Task]) -> Model:
+    """The model in `job.model`, or else the task's."""
+    if settings.job.model:
+        return read_model(settings.job.model)
+    task = tasks()
+    with blamed(f"{type(task).__name__}.first_model"):
+        return task.first_model(np.random.default_rng(settings.job.seed))
+
+
+class Simulation:
+    """Every client is a share of one task."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        task: Task,
+        jobs: Callable[..., Job],
+        dispatchers: Callable[[Job], Dispatcher],
+    ) -> None:
+        self.settings, self.task, self.state_dir = settings, task, settings.job.state_dir
+        self.first_model = first_model(settings, lambda: task)
+        self._jobs, self._dispatchers = jobs, dispatchers
+        count = settings.simulation.population or settings.rounds.clients
+        self._indices = {f"client-{index}": index for index in range(count)}
+
+    def run(self, on_progress: OnProgress = lambda iteration, metrics: None) -> Result:
+        """`on_progress` is given the evaluation of the starting model, and then of each commit."""
+        self.state_dir = self.state_dir or _new_folder(Path("runs").absolute(), type(self.task).__name__)
+        clock, roster = FakeClock(), list(self._indices)
+        with self._jobs(
+            self.first_model, state_dir=self.state_dir, buffers=self.task.buffers, roster=roster, clock=clock
+        ) as job:
+            dispatcher, start = self._dispatchers(job), job.commit.iteration
+            on_progress(start, metrics := self._evaluate(dispatcher))
+            while job.state != "finished":
+                commit = iterate(dispatcher, clock, lambda client: self._participant(job, client))
+                on_progress(commit.iteration, metrics := self._evaluate(dispatcher))
+            assert job.store
+            path, costs = job.store.model_path(job.commit.iteration), job.ledger
+            return Result(
+                job.commit.iteration,
+                start,
+                metrics,
+                path,
+                self.state_dir,
+                costs.by_kernel(),
+                costs.by_client(),
+            )
+
+    def _participant(self, job: Job, client: str) -> Participant | None:
+        seed, dropout = self.settings.job.seed, self.settings.simulation.dropout
+        if (
+            dropout
+            and random.Random(f"{seed}/{job.commit.iteration}/{job.failures}/{client}").random() < dropout
+        ):
+            return None
+        return Participant(trainer(self.task, self._indices[client], len(self._indices), seed))
+
+    def _evaluate(self, dispatcher: Dispatcher) -> dict[str, float]:
+        def evaluate(model: dict[str, Array], plan: Plan) -> Any:
+            with blamed(f"{type(self.task).__name__}.evaluate"):
+                return self.task.evaluate(model)
+
+        job = dispatcher.job
+        steps = evaluation(evaluate, job.commit.model, job.commit.iteration, Plan())
+        Turn(dispatcher, "evaluator", steps).proceed()
+        return dict(job.evaluation.means)
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    stem = f"{name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
+    with explained(f"make a folder under {parent}"):
+        parent.mkdir(exist_ok=True)
+        folder, numbers = parent / stem, itertools.count(2)
+        while True:
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return folder
+            folder = parent / f"{stem}-{next(numbers)}"

@@ -1,0 +1,56 @@
+"""Models as safetensors files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from ..errors import TensorError
+from .model import Array, Model, dtype_of
+from .spec import TensorSpec
+
+DTYPES = {
+    **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def encode(model: Model) -> bytes:
+    # The library reads each array from its first address, whatever its strides.
+    return save({name: np.asarray(array, order="C") for name, array in model.items()})
+
+
+def read_specs(path: Path) -> list[TensorSpec]:
+    """Describe a file's tensors from its header alone."""
+    with _opened(path) as file:
+        return _specs(file, path)
+
+
+def read_model(path: Path) -> dict[str, Array]:
+    with _opened(path) as file:
+        dtypes = {spec.name: dtype_of(spec.dtype) for spec in _specs(file, path)}
+        return {name: file.get_tensor(name).view(dtype) for name, dtype in dtypes.items()}
+
+
+def _specs(file: Any, path: Path) -> list[TensorSpec]:
+    specs, names = [], file.keys()
+    for name in names:
+        tensor = file.get_slice(name)
+        if tensor.get_dtype() not in DTYPES:
+            raise TensorError(f"{path}: tensor {name!r} is {tensor.get_dtype()}, which is not supported")
+        specs.append(TensorSpec(DTYPES[tensor.get_dtype()], tuple(tensor.get_shape()), name))
+    return specs
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="np") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise TensorError(f"{path} can't be read as a safetensors file: {error}") from error

@@ -1,0 +1,97 @@
+"""Models, and the check that an update fits one."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import TensorError, cause, suggest
+from .spec import FLOATS, INTEGERS, TensorSpec
+
+Array = NDArray[Any]
+Model = Mapping[str, Array]
+
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+
+
+def dtype_of(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # only here, as it takes longer to load than all else that `check` needs
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+@lru_cache(maxsize=64)
+def name_of(dtype: np.dtype[Any]) -> str:
+    return str(dtype)
+
+
+def as_model(tensors: object) -> dict[str, Array]:
+    """View a mapping of names to array-likes as NumPy arrays of supported dtypes."""
+    if not isinstance(tensors, Mapping):
+        raise TensorError(f"expected a mapping of names to arrays, not {type(tensors).__name__}")
+    model = {}
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or name == "__metadata__":
+            raise TensorError(f"{name!r} can't be the name of a tensor")
+        try:
+            model[name] = array = np.asarray(tensor)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TensorError(f"tensor {name!r} can't be read as an array: {cause(error)}") from error
+        if name_of(array.dtype) not in FLOATS + INTEGERS:
+            raise TensorError(f"tensor {name!r} is {array.dtype}. Supported: {', '.join(FLOATS + INTEGERS)}")
+    return model
+
+
+def specs_of(model: Model) -> list[TensorSpec]:
+    return [TensorSpec(name_of(array.dtype), array.shape, name) for name, array in model.items()]
+
+
+def read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def writable_copy(model: Model) -> dict[str, Array]:
+    return {name: array.copy() for name, array in model.items()}
+
+
+class Signature:
+    """The names, shapes and dtypes that every version of a model has."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self._names = [spec.name for spec in specs]
+        self._shapes = [spec.shape for spec in specs]
+        self._dtypes = [dtype_of(spec.dtype) for spec in specs]
+
+    def arrays(self, update: Model) -> list[Array]:
+        """The update's arrays in the order of the specs, or a `TensorError` that names the misfit."""
+        # Whole-list comparisons keep the cost per tensor far below that of a Python loop.
+        if isinstance(update, dict) and len(update) == len(self._names):
+            arrays: list[Any] = list(map(update.get, self._names))
+            if (
+                set(map(type, arrays)) == {np.ndarray}
+                and list(map(_SHAPE, arrays)) == self._shapes
+                and list(map(_DTYPE, arrays)) == self._dtypes
+            ):
+                return arrays
+        return self._one_by_one(as_model(update))
+
+    def _one_by_one(self, update: Model) -> list[Array]:
+        missing = [name for name in self._names if name not in update]
+        for name in update.keys() - self._names:
+            hint = suggest(name, missing or self._names, most=5)
+            raise TensorError(f"the model has no tensor {name!r:.200}. {hint}")
+        if missing:
+            more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise TensorError(f"tensor {missing[0]!r} is missing{more}")
+        for name, shape, dtype in zip(self._names, self._shapes, self._dtypes, strict=True):
+            if update[name].shape != shape:
+                raise TensorError(f"tensor {name!r} has shape {update[name].shape}, not {shape}")
+            if update[name].dtype != dtype:
+                raise TensorError(f"tensor {name!r} is {update[name].dtype}, not {dtype}")
+        return [update[name] for name in self._names]

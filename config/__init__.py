@@ -1,0 +1,1 @@
+"""Settings: their models, and how files, variables and flags become one value."""

@@ -1,0 +1,85 @@
+"""Places in the settings where a kind is chosen from a family."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+
+from ..app.errors import Key
+from .options import Options
+
+
+def normal_kind(kind: str) -> str:
+    """Kinds ignore letter case. References to code, as in `module:Class`, don't."""
+    return kind if ":" in kind else kind.lower()
+
+
+class Choice(Options):
+    """A kind and its options. `x` is short for `{kind: x}`, and equals it.
+
+    The options are checked by the container, which knows the kind's own model.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    family: ClassVar[str]
+
+    kind: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: Any) -> Any:
+        if isinstance(value, dict | Choice):
+            return {key: item for key, item in dict(value).items() if item is not None}
+        return {"kind": value}
+
+    @field_validator("kind")
+    @classmethod
+    def _in_any_case(cls, kind: str) -> str:
+        return normal_kind(kind)
+
+    def __eq__(self, other: object) -> bool:
+        return dict(self) == {"kind": other} if isinstance(other, str) else super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash(self.kind)
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{name}={value}" for name, value in self.options.items())
+        return f"{self.kind}({options})" if options else self.kind
+
+
+class AggregationChoice(Choice):
+    family = "aggregation_kernels"
+
+
+class OptimizerChoice(Choice):
+    family = "optimizer_kernels"
+
+
+class RoundChoice(Choice):
+    family = "round_kernels"
+
+
+class CostChoice(Choice):
+    family = "cost_measurements"
+
+
+class ProtocolChoice(Choice):
+    family = "protocols"
+
+
+class TaskChoice(Choice):
+    family = "tasks"
+
+
+def choices_in(value: object, at: Key = ()) -> Iterator[tuple[Key, Choice]]:
+    """Every choice at any depth of the settings, with its key."""
+    if isinstance(value, Choice):
+        yield at, value
+    elif isinstance(value, BaseModel | list):
+        for name, item in enumerate(value) if isinstance(value, list) else value:
+            yield from choices_in(item, (*at, name))

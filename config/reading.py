@@ -1,0 +1,118 @@
+"""YAML 1.2 to layers, within limits."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLWarning
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from ..app.errors import Key, Problem, SettingsError
+from .layers import Layer
+from .origins import Origin
+
+MOST_BYTES = 256 * 1024
+MOST_DEPTH = 32
+MOST_NODES = 100_000
+
+_TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep"
+
+
+def read_yaml(text: bytes | str, origin: Origin, problems: list[Problem]) -> Layer | None:
+    """Read one document, or None if it is empty.
+
+    Mistakes that leave the rest readable are added to `problems`. Others raise `SettingsError`.
+    """
+    return _Reader(origin, problems).read(text)
+
+
+class _Reader:
+    def __init__(self, origin: Origin, problems: list[Problem]) -> None:
+        self._origin, self._problems = origin, problems
+        self._yaml = YAML(typ="safe", pure=True)
+        self._yaml.max_depth = MOST_DEPTH
+        self._yaml.allow_duplicate_keys = True  # reported here instead, all at once
+
+    def read(self, text: bytes | str) -> Layer | None:
+        if len(text) > MOST_BYTES:
+            raise self._refusal(f"is larger than the limit of {MOST_BYTES // 1024} KiB")
+        try:
+            with warnings.catch_warnings(action="ignore", category=YAMLWarning):
+                roots = [root for root in self._yaml.compose_all(text) if not _is_blank(root)]
+            if len(roots) > 1:
+                raise self._refusal("holds more than one document. Give each a file", roots[1].start_mark)
+            if not roots:
+                return None
+            self._check(roots[0])
+            return self._layer(roots[0], (), roots[0])
+        except MaxDepthExceededError as error:
+            raise self._refusal(_TOO_DEEP, error.problem_mark) from None
+        except MarkedYAMLError as error:
+            reason = ", ".join(filter(None, [error.context, error.problem]))
+            hint = ". Indent with spaces, not tabs" if "'\\t'" in reason else ""
+            raise self._refusal(f"is not valid YAML: {reason}{hint}", error.problem_mark) from None
+        except YAMLError as error:
+            raise self._refusal(f"is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
+
+    def _check(self, root: Node) -> None:
+        """Look at the document as aliases expand it, before merge keys hide what is repeated."""
+        nodes = list(islice(self._expanded(root, ()), MOST_NODES + 1))
+        if len(nodes) > MOST_NODES:
+            raise self._refusal(f"holds more than {MOST_NODES:,} values once its aliases are expanded")
+        for key, node in {id(node): (key, node) for key, node in reversed(nodes)}.values():
+            first: dict[str, Node] = {}
+            for name, _ in node.value if isinstance(node, MappingNode) else ():
+                if first.setdefault(name.value, name) is not name:
+                    line = first[name.value].start_mark.line + 1
+                    self._report((*key, name.value), f"duplicate key, first set on line {line}", name)
+
+    def _expanded(self, node: Node, at: Key) -> Iterator[tuple[Key, Node]]:
+        if len(at) > MOST_DEPTH:
+            raise self._refusal(_TOO_DEEP, node.start_mark)
+        yield at, node
+        if isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                yield from self._expanded(item, (*at, index))
+        elif isinstance(node, MappingNode):
+            for name, item in node.value:
+                if not isinstance(name, ScalarNode):
+                    raise self._refusal("a key should be a plain name", name.start_mark)
+                yield from self._expanded(item, (*at, name.value))
+
+    def _layer(self, node: Node, at: Key, label: Node) -> Layer:
+        value: Any = None
+        if isinstance(node, MappingNode) and str(node.tag).endswith(":map"):
+            self._yaml.constructor.flatten_mapping(node)
+            value = {
+                name.value: self._layer(item, (*at, name.value), name)
+                for name, item in node.value
+                if not _is_blank(item)
+            }
+        elif isinstance(node, SequenceNode) and str(node.tag).endswith(":seq"):
+            value = [self._layer(item, (*at, index), item) for index, item in enumerate(node.value)]
+        else:
+            try:
+                value = self._yaml.constructor.construct_object(node)
+            except (ValueError, LookupError) as error:
+                self._report(at, f"can't be read ({error}). If it is text, put it in quotes", node)
+            if isinstance(value, dict | list):
+                raise self._refusal(f"the tag {node.tag} is not supported", node.start_mark)
+        return Layer(value, self._at(label.start_mark))
+
+    def _at(self, mark: Any) -> Origin:
+        return replace(self._origin, line=mark.line + 1) if mark and self._origin.line else self._origin
+
+    def _report(self, key: Key, message: str, node: Node) -> None:
+        self._problems.append(Problem(key, message, str(self._at(node.start_mark))))
+
+    def _refusal(self, message: str, mark: Any = None) -> SettingsError:
+        return SettingsError([Problem((), message, str(self._at(mark)) if mark else self._origin.source)])
+
+
+def _is_blank(node: Node) -> bool:
+    """Nothing was typed, as after `rounds:` when its lines are commented out."""
+    return node.value == "" and str(node.tag).endswith(":null")

@@ -1,0 +1,147 @@
+"""The settings of a job. Each attribute's docstring is its help text."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    JsonValue,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from ..app.errors import SettingsError
+from .choices import (
+    AggregationChoice,
+    CostChoice,
+    OptimizerChoice,
+    ProtocolChoice,
+    RoundChoice,
+    TaskChoice,
+)
+from .options import Options, Seconds, problems_of
+from .origins import Origins
+
+MOST_CLIENTS = 1_000_000
+
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Clients = Annotated[int, Field(ge=1, le=MOST_CLIENTS)]
+
+
+class Section(Options):
+    """Settings in which `null` stands for the default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+
+
+class JobSettings(Section):
+    task: TaskChoice | None = None
+    """What to train: a built-in task or `package.module:Task`. With no task and no model, `digits`."""
+    model: Path | None = None
+    """A safetensors file that holds the first model, in place of the task's."""
+    iterations: int = Field(40, ge=1)
+    """The job ends at this many commits."""
+    seed: int = Field(0, ge=0)
+    """Makes a simulation repeatable."""
+    state_dir: Path | None = None
+    """Holds the commits. A job that finds some there resumes."""
+    keep: int = Field(3, ge=1)
+    """How many of the latest commits stay on disk."""
+    plan: dict[str, JsonValue] = Field(default_factory=dict)
+    """Sent to clients with each iteration: epochs, a learning rate and the like."""
+
+
+class RoundSettings(Section):
+    clients: Clients = 10
+    """How many clients are selected for an iteration."""
+    quorum: Clients = Field(default_factory=lambda rounds: (rounds.get("clients", 1) + 1) // 2)
+    """The fewest updates that are committed at the deadline. Half the clients by default."""
+    deadline: Seconds = 60.0
+    """How long an iteration waits for the selected clients."""
+    max_failures: int = Field(10, ge=1)
+    """This many failed tries in a row stop a simulation and pause a service."""
+    max_weight: float = Field(1e9, gt=0)
+    """The largest weight that a client may claim."""
+    extra: list[RoundChoice] = Field(default_factory=list)
+    """Round kernels that are active besides the protocol's."""
+
+    @field_validator("quorum")
+    @classmethod
+    def _within_reach(cls, quorum: int, info: ValidationInfo) -> int:
+        if quorum > info.data.get("clients", quorum):
+            raise ValueError(f"{quorum} can't be reached when rounds.clients is {info.data['clients']}")
+        return quorum
+
+
+class CostSettings(Section):
+    measurements: list[CostChoice] = Field(
+        default_factory=lambda: [CostChoice(kind=kind) for kind in ("wall", "cpu", "bytes")]
+    )
+    """What is measured of every request and commit. `[wall, cpu, bytes]` by default."""
+
+
+class ComputeSettings(Section):
+    threads: int | None = Field(None, ge=1, le=1024)
+    """Threads for the kernels. One for each usable core by default. Results don't depend on it."""
+    memory: ByteSize = ByteSize(2 << 30)
+    """Rules that need every update keep this much in memory, as in `2GiB`, and the rest on disk."""
+
+
+class SimulationSettings(Section):
+    executor: Annotated[Literal["local"], AnyCase] = "local"
+    """Where the simulated clients train."""
+    population: Clients | None = None
+    """How many clients there are to select from. `rounds.clients` by default."""
+    dropout: float = Field(0.0, ge=0, le=1)
+    """The chance that a selected client never reports."""
+
+
+class Settings(Section):
+    """Everything that configures a job. Every section is optional."""
+
+    job: JobSettings = Field(default_factory=JobSettings)
+    device: Annotated[Literal["cpu"], AnyCase] = "cpu"
+    """Where the kernels run."""
+    protocol: ProtocolChoice = ProtocolChoice(kind="federated")
+    """Which round kernels are active."""
+    rounds: RoundSettings = Field(default_factory=RoundSettings)
+    aggregation: AggregationChoice = AggregationChoice(kind="fedavg")
+    """How updates are combined."""
+    optimizer: OptimizerChoice | None = None
+    """How the aggregate moves the model. With none, it becomes the model."""
+    cost: CostSettings = Field(default_factory=CostSettings)
+    compute: ComputeSettings = Field(default_factory=ComputeSettings)
+    simulation: SimulationSettings = Field(default_factory=SimulationSettings)
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise SettingsError(problems_of(error, type(self))) from None
+
+    @property
+    def origins(self) -> Origins:
+        return self._origins
+
+    def read_from(self, origins: Origins) -> Self:
+        """A copy that knows where its values came from, with its paths made absolute."""
+        settings: Self = origins.anchor(self)
+        settings._origins = origins
+        return settings
+
+    @field_validator("optimizer", mode="before")
+    @classmethod
+    def _none_by_name(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and value.lower() == "none" else value

@@ -1,0 +1,1 @@
+"""The declarative container, its families and their rules."""

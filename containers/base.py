@@ -1,0 +1,42 @@
+"""What our container adds to the library's: typed attributes, and providers that know their container."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from dependency_injector import containers, providers
+
+from .checked import CheckedSettings
+
+
+class Instance(containers.DynamicContainer):
+    """The `Self` provider is no use for this, as a subclass's instance leaves it on the base class."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, CheckedSettings):
+            value.container = self
+
+
+if TYPE_CHECKING:
+
+    class TypedContainer:
+        """A `DeclarativeContainer` whose type has no `__getattr__`, so that a mistyped name is an error."""
+
+        providers: ClassVar[dict[str, providers.Provider[Any]]]
+
+        def __init__(self, **overrides: Any) -> None: ...
+        def override_providers(self, **overrides: Any) -> AbstractContextManager[Self]: ...
+        def reset_override(self) -> None: ...
+        def reset_singletons(self) -> AbstractContextManager[Self]: ...
+        def traverse(self, types: Iterable[type] | None = None) -> Iterator[Any]: ...
+        def wire(
+            self, modules: Iterable[Any] | None = None, packages: Iterable[Any] | None = None
+        ) -> None: ...
+        def unwire(self) -> None: ...
+        def init_resources(self) -> Any: ...
+        def shutdown_resources(self) -> Any: ...
+        def check_dependencies(self) -> None: ...
+
+else:
+    TypedContainer = containers.DeclarativeContainer

@@ -1,0 +1,61 @@
+"""The provider of settings that are known to be sound."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dependency_injector import providers
+
+from ..app.errors import Problem, SettingsError
+from ..config.settings import Settings
+from .checks import problems_in
+
+
+class CheckedSettings(providers.Provider[Settings]):
+    """Checks its container's `settings` when they are first needed, and again when they change.
+
+    All else depends on this, so a container is checked however it was made, nested or subclassed.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.container: Any = None
+        self._lock = threading.RLock()
+        self._last: tuple[object, Settings | None] = (object(), None)
+        self._under_way: Settings | None = None
+
+    def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Settings | None:
+        given, last = self.container.settings(), self._last
+        if given is last[0]:
+            return last[1]
+        with self._lock:
+            if self._under_way is not None:  # the checks themselves use the container
+                return self._under_way
+            self._last = given, (self._last[1] if given == self._last[0] else self._check(given))
+            return self._last[1]
+
+    def _check(self, given: object) -> Settings:
+        if not isinstance(given, Settings | Mapping):
+            raise SettingsError(
+                [Problem(("settings",), f"should be a Settings or a mapping, not {given!r:.60}")]
+            )
+        settings = given.model_copy(deep=True) if isinstance(given, Settings) else Settings(**given)
+        self._under_way = settings
+        try:
+            problems = problems_in(settings, self.container)
+        finally:
+            self._under_way = None
+        if problems:
+            raise SettingsError(settings.origins.locate(problems))
+        return settings
+
+    @property
+    def related(self) -> Iterator[providers.Provider[Any]]:
+        if hasattr(self.container, "settings"):
+            yield self.container.settings
+        yield from super().related
+
+    def __deepcopy__(self, memo: Any) -> "CheckedSettings":
+        copied = memo[id(self)] = CheckedSettings()
+        self._copy_overridings(copied, memo)
+        return copied

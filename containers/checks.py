@@ -1,0 +1,72 @@
+"""Checks the settings against what a container really offers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..app.errors import KernelyardError, Key, Problem, SettingsError, suggest
+from ..app.tensors.spec import TensorSpec
+from ..config.choices import AggregationChoice, Choice, choices_in
+from ..config.options import validate
+from ..config.settings import Settings
+from .family import Registry
+from .references import resolve
+
+
+def folders_for(settings: Settings, key: Key) -> list[Path]:
+    """Where to look for the code that a setting names: beside its own file first."""
+    origin = settings.origins.nearest(key)
+    return [*([origin.folder] if origin else []), *settings.origins.folders, Path.cwd()]
+
+
+def problems_in(settings: Settings, container: Any) -> list[Problem]:
+    """Check every choice, making the paths in its options absolute, and then how the choices fit."""
+    problems, sound = [], []
+    for key, choice in choices_in(settings):
+        family = getattr(container, choice.family)
+        family = family.last_overriding or family
+        if isinstance(family, Registry):
+            found = list(_check_choice(settings, key, choice, family))
+            problems += found
+            sound += [] if found else [(key, choice)]
+    for key, choice in sound:
+        if isinstance(choice, AggregationChoice):
+            problems += _check_quorum(settings, key, choice, container)
+    if (population := settings.simulation.population) and population < settings.rounds.clients:
+        problems.append(
+            Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")
+        )
+    return problems
+
+
+def _check_choice(settings: Settings, key: Key, choice: Choice, family: Any) -> Iterator[Problem]:
+    try:
+        if ":" in choice.kind and choice.kind not in family:
+            family.register(choice.kind, resolve(choice.kind, folders_for(settings, key)))
+        entries = {entry.options: entry for entry in family.entries(choice.kind) if entry.options}
+    except KernelyardError as error:
+        yield Problem((*key, "kind") if (*key, "kind") in settings.origins.by_key else key, str(error))
+        return
+    known = [name for model in entries for name in model.model_fields]
+    for name in (name for name in choice.options if name not in known):
+        hint = suggest(name, known) if known else "It has none"
+        yield Problem((*key, name), f"{choice.kind} has no such option. {hint}")
+    for model, entry in entries.items():
+        try:
+            options = validate(model, entry.own(choice.options), key)
+        except SettingsError as error:
+            yield from error.problems
+        else:
+            anchored = settings.origins.anchor(options, key)
+            choice.options.update({name: new for name, new in anchored if new != getattr(options, name)})
+
+
+def _check_quorum(settings: Settings, key: Key, choice: Choice, container: Any) -> Iterator[Problem]:
+    kernel = container.aggregation_kernels.or_none(choice.kind, TensorSpec("float32"), **choice.options)
+    if (fewest := getattr(kernel, "fewest_updates", 1)) > settings.rounds.quorum:
+        blamed = ("rounds", "quorum") if ("rounds", "quorum") in settings.origins.by_key else key
+        yield Problem(
+            blamed,
+            f"{choice} needs at least {fewest} updates, but rounds.quorum is {settings.rounds.quorum}. "
+            f"Raise it to {fewest}",
+        )

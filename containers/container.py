@@ -1,0 +1,118 @@
+"""The wiring. Nothing here is a singleton, so an override reaches all that is built after it."""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from dependency_injector.providers import Callable, Factory, Object, Provider
+
+from ..app.cost.ledger import Ledger
+from ..app.cost.measurements import CostMeasurement
+from ..app.kernels.aggregation.kernel import AggregationKernel
+from ..app.kernels.optimizers.kernel import OptimizerKernel
+from ..app.kernels.params_info import serves
+from ..app.kernels.pool import Pool
+from ..app.rounds import hooks
+from ..app.rounds.dispatcher import Dispatcher
+from ..app.rounds.job import Job
+from ..app.rounds.kernels import RoundKernel
+from ..app.rounds.protocols import Protocol
+from ..app.simulation.simulation import Simulation, first_model
+from ..app.simulation.task import Task
+from ..app.state.store import Store
+from ..app.tensors.model import Model
+from ..config.loading import Source, load
+from ..config.settings import Settings
+from .base import Instance, TypedContainer
+from .checked import CheckedSettings
+from .costs import MEASUREMENTS
+from .family import Family
+from .kernels import AGGREGATIONS, OPTIMIZERS
+from .matched import MatchedSelector, Matcher
+from .references import deferred
+from .rounds import PROTOCOLS, ROUND_KERNELS
+from .tasks import TASKS, chosen_task
+
+if TYPE_CHECKING:
+    from ..app.aggregator.aggregator import Aggregator
+
+
+class Container(TypedContainer):
+    """Every part of Kernelyard, as its `settings` choose them."""
+
+    instance_type = Instance
+
+    settings: Provider[Settings] = Object(Settings())
+    checked: Provider[Settings] = CheckedSettings()
+
+    # What a host or a test takes over.
+    aggregation_matcher: Provider[Matcher] = Object(serves)
+    optimizer_matcher: Provider[Matcher] = Object(serves)
+    clock: Provider[hooks.Clock] = Object(time.monotonic)
+    selection: Provider[hooks.Selection] = Object(hooks.select_at_random)
+    plan: Provider[hooks.Planner] = Callable(hooks.fixed_plan, checked)
+    on_commit: Provider[hooks.OnCommit] = Object(hooks.ignore_commit)
+
+    # The families.
+    aggregation_kernels: MatchedSelector[AggregationKernel] = MatchedSelector(
+        aggregation_matcher, AGGREGATIONS, interface=AggregationKernel, chosen=checked.provided.aggregation
+    )
+    optimizer_kernels: MatchedSelector[OptimizerKernel] = MatchedSelector(
+        optimizer_matcher, OPTIMIZERS, interface=OptimizerKernel, chosen=checked.provided.optimizer
+    )
+    round_kernels: Family[RoundKernel] = Family(
+        ROUND_KERNELS, interface=RoundKernel, chosen=checked.provided.rounds.extra
+    )
+    cost_measurements: Family[CostMeasurement] = Family(
+        MEASUREMENTS, interface=CostMeasurement, chosen=checked.provided.cost.measurements
+    )
+    protocols: Family[Protocol] = Family(PROTOCOLS, interface=Protocol, chosen=checked.provided.protocol)
+    tasks: Family[Task] = Family(TASKS, interface=Task, chosen=checked.provided.job.task)
+
+    # What is built from them.
+    protocol: Provider[Protocol] = protocols.provider.provided.call(checked.provided.protocol.kind)
+    task: Provider[Task] = Callable(chosen_task, checked, tasks.provider)
+    first_model: Provider[Model] = Callable(first_model, checked, task.provider)
+    pool: Provider[Pool] = Factory(Pool, checked.provided.compute.threads)
+    ledger: Provider[Ledger] = Factory(Ledger, checked, cost_measurements.provider)
+    store: Provider[Store] = Factory(Store, settings=checked)
+    aggregator: "Provider[Aggregator]" = Factory(
+        deferred("aggregator.aggregator:Aggregator"),
+        settings=checked,
+        protocol=protocol,
+        aggregation_kernels=aggregation_kernels.provider,
+        optimizer_kernels=optimizer_kernels.provider,
+        pool=pool,
+    )
+    job: Provider[Job] = Factory(
+        Job,
+        settings=checked,
+        protocol=protocol,
+        aggregators=aggregator.provider,
+        stores=store.provider,
+        ledger=ledger,
+        selection=selection,
+        planner=plan,
+        on_commit=on_commit,
+        clock=clock,
+    )
+    dispatcher: Provider[Dispatcher] = Factory(Dispatcher, round_kernels=round_kernels.provider)
+    simulation: Provider[Simulation] = Factory(Simulation, checked, task, job.provider, dispatcher.provider)
+
+
+def build_container(settings: Settings | None = None) -> Container:
+    """A container whose choices and options are all checked. It opens nothing."""
+    container = Container()
+    if settings is not None:
+        # Not an override, which `reset_override()` would undo.
+        container.settings.set_provides(settings)  # type: ignore[attr-defined]
+    container.checked()
+    return container
+
+
+def load_settings(
+    *sources: Source, set: Iterable[str] = (), environ: Mapping[str, str] | None = None
+) -> Settings:
+    """Read files or presets in order, then `KERNELYARD_` variables, then `section.key=value` texts."""
+    return load(sources, set, os.environ if environ is None else environ, check_further=build_container)

@@ -1,0 +1,59 @@
+"""Imports `package.module:name`, also from a file beside the settings."""
+
+import hashlib
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from .. import app
+from ..app.errors import RegistrationError, cause
+
+
+def resolve(reference: str, folders: Iterable[Path] = ()) -> Any:
+    """A module in one of `folders` goes before an installed one. `file.py:name` also works."""
+    module, colon, name = reference.partition(":")
+    top, dot, rest = module.removesuffix(".py").removeprefix("./").replace("/", ".").partition(".")
+    try:
+        for folder in folders:
+            if spec := PathFinder.find_spec(top, [str(folder)]):
+                top = _import_from(folder, spec)
+                break
+        return pkgutil.resolve_name(f"{top}{dot}{rest}{colon}{name}")
+    except Exception as error:
+        raise RegistrationError(f"{reference} can't be imported: {cause(error)}") from error
+
+
+def deferred(reference: str) -> Callable[..., Any]:
+    """Stands in for a class of ours under `app`, whose heavy imports wait until it is built."""
+
+    def build(*args: Any, **kwargs: Any) -> Any:
+        return pkgutil.resolve_name(f"{app.__name__}.{reference}")(*args, **kwargs)
+
+    build.__qualname__ = reference.partition(":")[2]
+    return build
+
+
+def _import_from(folder: Path, spec: ModuleSpec) -> str:
+    """The name to import it by: its own, unless another module, such as another job's, has that."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that it can import its neighbours and hides nothing
+    loaded = sys.modules.get(spec.name)
+    usual = loaded.__spec__ if loaded else find_spec(spec.name)
+    if spec.origin is None or (usual and usual.origin and Path(usual.origin) == Path(spec.origin)):
+        return spec.name
+    alias = f"{spec.name}_{hashlib.sha256(spec.origin.encode()).hexdigest()[:8]}"
+    if alias not in sys.modules:
+        own = spec_from_file_location(alias, spec.origin)
+        assert own
+        assert own.loader
+        module = sys.modules[alias] = module_from_spec(own)
+        try:
+            own.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[alias]
+            raise
+    return alias

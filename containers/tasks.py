@@ -1,0 +1,20 @@
+"""The built-in tasks."""
+
+from collections.abc import Callable
+
+from ..app.errors import Problem, SettingsError
+from ..app.simulation.digits import Digits
+from ..app.simulation.task import Task, blamed
+from ..config.settings import Settings
+
+TASKS = {
+    "digits": Digits,
+}
+
+
+def chosen_task(settings: Settings, tasks: Callable[[str], Task]) -> Task:
+    if settings.job.task is None and settings.job.model:
+        raise SettingsError([Problem(("job", "task"), "is needed to train the model in job.model here")])
+    kind = settings.job.task.kind if settings.job.task else "digits"
+    with blamed(f"building the task {kind}"):
+        return tasks(kind)
