@@ -1,30 +1,6 @@
 """Kernelyard: a federated-learning and parameter server. Each name is imported when it is first used."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
-
-_MODULES = {
-    "app.client.training": ("Evaluation", "Plan", "Update"),
-    "app.cost.ledger": ("split_cost",),
-    "app.cost.measurements": ("CostContext", "CostMeasurement"),
-    "app.errors": ("KernelyardError", "Refusal", "SettingsError"),
-    "app.kernels.aggregation.kernel": ("CollectingKernel", "StreamingKernel"),
-    "app.kernels.optimizers.kernel": ("OptimizerKernel", "RuleKernel"),
-    "app.kernels.params_info": ("ParamsInfo", "serves"),
-    "app.rounds.hooks": ("Draw",),
-    "app.rounds.kernels": ("RoundKernel",),
-    "app.rounds.messages": ("Reply", "Request"),
-    "app.rounds.protocols": ("Protocol",),
-    "app.simulation.task": ("Share", "Task"),
-    "app.state.commit": ("Commit",),
-    "app.tensors.spec": ("TensorSpec",),
-    "config.options": ("Options",),
-    "config.settings": ("Settings",),
-    "containers.base": ("TypedContainer",),
-    "containers.container": ("Container", "build_container", "load_settings"),
-    "containers.family": ("Family",),
-    "containers.matched": ("MatchedSelector",),
-}
 
 if TYPE_CHECKING:
     from .app.client.training import Evaluation as Evaluation, Plan as Plan, Update as Update
@@ -59,14 +35,6 @@ if TYPE_CHECKING:
     from .containers.family import Family as Family
     from .containers.matched import MatchedSelector as MatchedSelector
 else:
-    _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-    __all__ = sorted(_HOMES)
+    from .app.faces import lazy_face
 
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-        return value
-
-    def __dir__() -> list[str]:
-        return __all__
+    __getattr__, __dir__, __all__ = lazy_face(__name__)

@@ -85,6 +85,8 @@ def problems_of(error: ValidationError, model: type[BaseModel], at: Key = ()) ->
         match detail["type"]:
             case "extra_forbidden":
                 message = f"unknown key. {suggest(key[-1], _keys_at(model, key[:-1]))}"
+            case "default_factory_not_called":  # an echo of another mistake
+                continue
             case "missing":
                 message = "is required"
             case "value_error":

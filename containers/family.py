@@ -41,6 +41,7 @@ class Member(di.Provider[T]):
 
     @property
     def related(self) -> Iterator[di.Provider[Any]]:
+        yield self.family
         yield from (entry.creator for entry in self.registered if isinstance(entry.creator, di.Provider))
         yield from super().related
 

@@ -17,7 +17,7 @@ Matcher = Callable[[ParamsInfo, Any], bool]
 Candidates = Creator | Iterable[tuple[ParamsInfo, Creator]]
 
 
-class MatchedSelector(Registry[T], di.Selector[T]):  # type: ignore[misc]
+class MatchedSelector(Registry[T], di.Selector[T]):
     """`family(name, spec)` builds the first candidate for which `matcher(params_info, spec)` is true.
 
     `matcher` is a function or a provider of one. With none, every candidate matches. The product
@@ -76,7 +76,8 @@ class MatchedSelector(Registry[T], di.Selector[T]):  # type: ignore[misc]
 
     def explain(self, key: Hashable, spec: Any) -> tuple[Entry | None, list[tuple[Entry, str]]]:
         """The candidate that `spec` gets, if any, and why each one before it was passed over."""
-        matcher, passed = self._matcher(), []
+        matcher = self._matcher()
+        passed: list[tuple[Entry, str]] = []
         for entry in self.entries(key):
             if matcher is None or entry.params_info is None or matcher(entry.params_info, spec):
                 return entry, passed

@@ -31,7 +31,8 @@ class Shard:
     def read(self, arrays: list[Array]) -> Array:
         """This shard of an update, contiguous."""
         if self.part is None:
-            return np.concatenate(arrays[self.tensors], axis=None)
+            packed: Array = np.concatenate(arrays[self.tensors], axis=None)
+            return packed
         array = arrays[self.tensors.start]
         if not array.flags.c_contiguous:
             array = arrays[self.tensors.start] = array.copy()

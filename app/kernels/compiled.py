@@ -15,7 +15,7 @@ from ..tensors.model import Array, name_of
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Numba has no 16-bit floats. Their bits travel as integers, and the sign tells the two formats apart.
-_STAND_INS = {
+_STAND_INS: dict[str, Any] = {
     "float32": np.float32(0),
     "float64": np.float64(0),
     "bfloat16": np.uint16(0),
@@ -83,8 +83,8 @@ def _narrow(value: Any, like: Any) -> Any:
         return np.float32(np.copysign(_rounded(value, 7, -126), value)).view(np.uint32) >> 16
 
     def to_float16(value: Any, like: Any) -> Any:
-        bits = np.float32(_rounded(value, 10, -14) * 2.0**-112).view(np.uint32) >> 13
-        return min(bits, 0x7C00) | (np.float64(value).view(np.int64) >> 48) & 0x8000
+        bits: Any = np.float32(_rounded(value, 10, -14) * 2.0**-112).view(np.uint32) >> 13
+        return min(int(np.int64(bits)), 0x7C00) | (np.float64(value).view(np.int64) >> 48) & 0x8000
 
     return {types.uint16: to_bfloat16, types.int16: to_float16}.get(like, lambda value, like: value)
 
@@ -93,7 +93,8 @@ def _narrow(value: Any, like: Any) -> Any:
 def _rounded(value: Any, fraction_bits: int, least_exponent: int) -> Any:
     """The magnitude at a lower precision. Adding a far larger power of two has the hardware round it."""
     magnitude = abs(np.float64(value))
-    exponent = min(max(np.float64(magnitude).view(np.int64) >> 52, 1023 + least_exponent), 1023 + 200)
+    bits: Any = np.float64(magnitude).view(np.int64)
+    exponent = min(max(bits >> 52, 1023 + least_exponent), 1023 + 200)
     large = np.int64(exponent + 52 - fraction_bits << 52).view(np.float64)
     return magnitude + large - large
 

@@ -68,7 +68,7 @@ class Job:
         """The reason, while it is paused."""
         self.watchers: list[Callable[[], object]] = []
         """Each is called when an answer of "not yet" may have changed."""
-        self._on_commit, self._roster = on_commit, roster
+        self._on_commit, self.roster = on_commit, roster
         self._presence = Presence(clock, settings.rounds.deadline)
         self._failure_limit = settings.rounds.max_failures
         self._resources = ExitStack()
@@ -102,7 +102,7 @@ class Job:
         """The open attempt. If there is none, one starts with a fresh draw."""
         if self.attempt is None:
             attempt = self.protocol.attempt(self)
-            attempt.offer(self._roster or self._presence.clients())
+            attempt.offer(self.roster or self._presence.clients())
             self.attempt = attempt
         return self.attempt
 

@@ -58,7 +58,7 @@ def iterate(dispatcher: Dispatcher, clock: FakeClock, participants: Participants
             raise CommitError(f"the selection chose nobody for iteration {attempt.iteration}")
         turns = [Turn(dispatcher, client, _visit(participants, client)) for client in attempt.selected]
         while job.attempt is attempt and job.state == "running":
-            if not any([turn.proceed() for turn in turns]):
+            if not sum(turn.proceed() for turn in turns):
                 clock.advance(attempt.seconds_left + 1e-6)
                 job.advance()
             turns = [turn for turn in turns if not turn.done]

@@ -19,9 +19,8 @@ _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 def dtype_of(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        import ml_dtypes  # only here, as it takes longer to load than all else that `check` needs
-
-        return np.dtype(ml_dtypes.bfloat16)
+        # Only here, as it takes longer to load than all else that `check` needs.
+        import ml_dtypes  # noqa: F401  (teaches NumPy the name)
     return np.dtype(name)
 
 

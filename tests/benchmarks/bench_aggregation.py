@@ -1,7 +1,7 @@
 """The aggregator, from the first add to the end of the commit, beside Flower, NVFlare and torch.optim."""
 
 import numpy as np
-from harness import Row, median_time, peak_megabytes
+from harness import Row, in_turns, median_time, peak_megabytes
 from models import model, updates
 
 RULES = {
@@ -126,14 +126,17 @@ def torch_step(kind):
 
 def rows(sides):
     large = "large", 32, "float32"
-    together, by_flower = (
-        sides.ours(kernelyard, "fedavg", "add_all", *large),
-        sides.peer(flower, "fedavg", *large),
+    together, by_nvflare, singly, by_flower, reading = in_turns(
+        lambda: sides.ours(kernelyard, "fedavg", "add_all", *large),
+        lambda: sides.peer(nvflare, *large),
+        lambda: sides.ours(kernelyard, "fedavg", "add", *large),
+        lambda: sides.peer(flower, "fedavg", *large),
+        lambda: sides.ours(read_input, *large),
     )
-    yield Row("`fedavg`, `add_all`", together, "NVFlare", sides.peer(nvflare, *large), 1.5)
+    yield Row("`fedavg`, `add_all`", together, "NVFlare", by_nvflare, 1.5)
     yield Row("`fedavg`, `add_all`", together, "Flower", by_flower, 5)
-    yield Row("`fedavg`, `add_all`", together, "reading the input", sides.ours(read_input, *large))
-    yield Row("`fedavg`, `add`", sides.ours(kernelyard, "fedavg", "add", *large), "Flower", by_flower, 1.8)
+    yield Row("`fedavg`, `add_all`", together, "reading the input", reading)
+    yield Row("`fedavg`, `add`", singly, "Flower", by_flower, 1.8)
     many, few = (sides.ours(kernelyard_memory, count) for count in (320, 32))
     yield Row("`fedavg`, `add`: peak memory, 320 updates", many, "32 updates", few, 0.95, "MB")
     for rule, target in ("median", 15), ("trimmed_mean", 15), ("krum", 2):

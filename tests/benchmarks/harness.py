@@ -51,10 +51,16 @@ class Sides:
         return _result(self.peers_python, function, args)
 
 
+def in_turns(*measures, rounds=3):
+    """The best figure of each. Taking turns spreads the drift of a shared machine over all sides."""
+    return [min(figures) for figures in zip(*([m() for m in measures] for _ in range(rounds)), strict=True)]
+
+
 def spawn(python, function, *args, **options):
     """Start `function(*args)` in a new process, which prints the result as its last line."""
     code = (
-        f"import json, sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import {function.__module__} as m; "
+        f"import json, sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); "
+        f"import {function.__module__} as m; "
         f"print('\\n' + json.dumps(m.{function.__name__}(*json.loads(sys.argv[1]))))"
     )
     command = [python, "-P", "-c", code, json.dumps(args)]

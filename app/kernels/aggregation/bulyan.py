@@ -7,7 +7,7 @@ from .krum import ByDistance
 
 
 class Bulyan(ByDistance):
-    """Picks n - 2f updates by Krum, then averages the values nearest their median (El Mhamdi et al., 2018)."""
+    """Picks n - 2f updates by Krum, then averages values near their median (El Mhamdi et al., 2018)."""
 
     @property
     def fewest_updates(self) -> int:
