@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: run test lint bench dev clean
+.PHONY: run test lint bench docs dev clean
 
 run: .venv/.installed
 	$(BIN)/kernelyard run digits
@@ -19,6 +19,9 @@ lint: dev .tree
 # The two variables pin OpenBLAS to older code, which would slow the peers.
 bench: dev .venv-peers/.installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python tests/benchmarks/run.py $(PEERS)/python $(ARGS)
+
+docs: dev
+	$(BIN)/python docs/reference.py > docs/settings.md
 
 dev: .venv/.dev
 

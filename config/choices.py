@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from ..app.errors import Key
 from .options import Options
+from .secrets import masked
 
 
 def normal_kind(kind: str) -> str:
@@ -48,7 +49,7 @@ class Choice(Options):
         return hash(self.kind)
 
     def __str__(self) -> str:
-        options = ", ".join(f"{name}={value}" for name, value in self.options.items())
+        options = ", ".join(f"{name}={masked(name, value)}" for name, value in self.options.items())
         return f"{self.kind}({options})" if options else self.kind
 
 

@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from ..app.errors import Key, Problem, SettingsError, suggest
+from .secrets import masked
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -81,10 +82,11 @@ def problems_of(error: ValidationError, model: type[BaseModel], at: Key = ()) ->
     """Reword each of pydantic's errors for someone who is looking at a YAML file."""
     problems = []
     for detail in error.errors(include_url=False):
-        key, given = detail["loc"], detail["input"]
+        key = detail["loc"]
+        given = masked(key[-1] if key else "", detail["input"])
         match detail["type"]:
             case "extra_forbidden":
-                message = f"unknown key. {suggest(key[-1], _keys_at(model, key[:-1]))}"
+                message = f"unknown key. {suggest(key[-1], keys_at(model, key[:-1]))}"
             case "default_factory_not_called":  # an echo of another mistake
                 continue
             case "missing":
@@ -107,7 +109,7 @@ def _types_in(annotation: Any) -> Iterator[Any]:
         yield from _types_in(argument)
 
 
-def _keys_at(model: type[BaseModel], key: Key) -> list[str]:
+def keys_at(model: type[BaseModel], key: Key) -> list[str]:
     for part in key:
         if isinstance(part, str) and part in model.model_fields:
             nested = _types_in(model.model_fields[part].annotation)

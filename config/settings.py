@@ -106,6 +106,21 @@ class SimulationSettings(Section):
     """The chance that a selected client never reports."""
 
 
+class Rule(Section):
+    """Other treatment for some tensors. Where several rules set the same thing, the last one wins."""
+
+    match: str
+    """A glob for the tensors' names, as in `head.*`. It must match at least one."""
+    aggregation: AggregationChoice | None = None
+    """Without a kind, these options go over those of the job's aggregation."""
+    optimizer: OptimizerChoice | None = None
+    """Without a kind, these options go over those of the job's optimizer."""
+    freeze: bool | None = None
+    """The tensors keep their first values."""
+    buffer: bool | None = None
+    """The tensors skip the optimizer, and take the aggregate."""
+
+
 class Settings(Section):
     """Everything that configures a job. Every section is optional."""
 
@@ -119,6 +134,9 @@ class Settings(Section):
     """How updates are combined."""
     optimizer: OptimizerChoice | None = None
     """How the aggregate moves the model. With none, it becomes the model."""
+    rules: list[Rule] = Field(default_factory=list)
+    plugins: list[str] = Field(default_factory=list)
+    """Functions that register into the container, as `package.module:function`."""
     cost: CostSettings = Field(default_factory=CostSettings)
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
     simulation: SimulationSettings = Field(default_factory=SimulationSettings)
@@ -145,3 +163,19 @@ class Settings(Section):
     @classmethod
     def _none_by_name(cls, value: Any) -> Any:
         return None if isinstance(value, str) and value.lower() == "none" else value
+
+    @field_validator("rules", mode="before")
+    @classmethod
+    def _with_the_jobs_kinds(cls, rules: Any, info: ValidationInfo) -> Any:
+        def completed(rule: dict[str, Any]) -> dict[str, Any]:
+            steps = (step for step in ("aggregation", "optimizer") if isinstance(rule.get(step), dict))
+            return rule | {s: {"kind": info.data[s].kind} | rule[s] for s in steps if info.data.get(s)}
+
+        return (
+            [completed(r) if isinstance(r, dict) else r for r in rules] if isinstance(rules, list) else rules
+        )
+
+    @field_validator("plugins", mode="before")
+    @classmethod
+    def _one_needs_no_list(cls, plugins: Any) -> Any:
+        return [plugins] if isinstance(plugins, str) else plugins

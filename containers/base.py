@@ -18,6 +18,18 @@ class Instance(containers.DynamicContainer):
             value.container = self
 
 
+def rewire(subclass: Any) -> None:
+    """Have inherited providers use those that a subclass declares again, as the library does not."""
+    inherited, own = subclass.inherited_providers, subclass.cls_providers
+    redeclared = sorted(own.keys() & inherited.keys(), key=lambda name: len(list(own[name].traverse())))
+    memo = {id(this): this for this in subclass.traverse(types=[providers.Self])}
+    for name in redeclared:
+        memo[id(inherited[name])] = providers.deepcopy(own[name], memo)
+    if redeclared:
+        for name, provider in providers.deepcopy(subclass.providers, memo).items():
+            setattr(subclass, name, provider)
+
+
 if TYPE_CHECKING:
 
     class TypedContainer:

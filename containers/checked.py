@@ -1,7 +1,7 @@
 """The provider of settings that are known to be sound."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dependency_injector import providers
@@ -9,10 +9,11 @@ from dependency_injector import providers
 from ..app.errors import Problem, SettingsError
 from ..config.settings import Settings
 from .checks import problems_in
+from .plugins import load_plugins
 
 
 class CheckedSettings(providers.Provider[Settings]):
-    """Checks its container's `settings` when they are first needed, and again when they change.
+    """Loads plugins and checks its container's `settings`, when first needed and when they change.
 
     All else depends on this, so a container is checked however it was made, nested or subclassed.
     """
@@ -20,9 +21,20 @@ class CheckedSettings(providers.Provider[Settings]):
     def __init__(self) -> None:
         super().__init__()
         self.container: Any = None
+        self.plugins: dict[str, str | None] = {}
+        """Those that have run, and why each failed, if it did."""
         self._lock = threading.RLock()
         self._last: tuple[object, Settings | None] = (object(), None)
         self._under_way: Settings | None = None
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets the plugins and checks that run from now on."""
+        saved = dict(self.plugins), self._last
+
+        def undo() -> None:
+            self.plugins, self._last = saved
+
+        return undo
 
     def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Settings | None:
         given, last = self.container.settings(), self._last
@@ -42,7 +54,8 @@ class CheckedSettings(providers.Provider[Settings]):
         settings = given.model_copy(deep=True) if isinstance(given, Settings) else Settings(**given)
         self._under_way = settings
         try:
-            problems = problems_in(settings, self.container)
+            problems = load_plugins(settings, self.container, self.plugins)
+            problems += problems_in(settings, self.container)
         finally:
             self._under_way = None
         if problems:
@@ -57,5 +70,6 @@ class CheckedSettings(providers.Provider[Settings]):
 
     def __deepcopy__(self, memo: Any) -> "CheckedSettings":
         copied = memo[id(self)] = CheckedSettings()
+        copied.plugins = dict(self.plugins)
         self._copy_overridings(copied, memo)
         return copied

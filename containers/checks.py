@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic import SecretStr
+
 from ..app.errors import KernelyardError, Key, Problem, SettingsError, suggest
 from ..app.tensors.spec import TensorSpec
 from ..config.choices import AggregationChoice, Choice, choices_in
@@ -20,7 +22,7 @@ def folders_for(settings: Settings, key: Key) -> list[Path]:
 
 
 def problems_in(settings: Settings, container: Any) -> list[Problem]:
-    """Check every choice, making the paths in its options absolute, and then how the choices fit."""
+    """Check every choice, and then how they fit. Options get absolute paths and hidden secrets."""
     problems, sound = [], []
     for key, choice in choices_in(settings):
         family = getattr(container, choice.family)
@@ -53,12 +55,15 @@ def _check_choice(settings: Settings, key: Key, choice: Choice, family: Any) -> 
         yield Problem((*key, name), f"{choice.kind} has no such option. {hint}")
     for model, entry in entries.items():
         try:
-            options = validate(model, entry.own(choice.options), key)
+            options = validate(model, entry.own(family.options_of(choice)), key)
         except SettingsError as error:
             yield from error.problems
         else:
-            anchored = settings.origins.anchor(options, key)
-            choice.options.update({name: new for name, new in anchored if new != getattr(options, name)})
+            for name, value in settings.origins.anchor(options, key):
+                if name in choice.options and (
+                    value != getattr(options, name) or isinstance(value, SecretStr)
+                ):
+                    choice.options[name] = value
 
 
 def _check_quorum(settings: Settings, key: Key, choice: Choice, container: Any) -> Iterator[Problem]:

@@ -24,7 +24,7 @@ from ..app.state.store import Store
 from ..app.tensors.model import Model
 from ..config.loading import Source, load
 from ..config.settings import Settings
-from .base import Instance, TypedContainer
+from .base import Instance, TypedContainer, rewire
 from .checked import CheckedSettings
 from .costs import MEASUREMENTS
 from .family import Family
@@ -42,6 +42,7 @@ class Container(TypedContainer):
     """Every part of Kernelyard, as its `settings` choose them."""
 
     instance_type = Instance
+    __init_subclass__ = classmethod(rewire)
 
     settings: Provider[Settings] = Object(Settings())
     checked: Provider[Settings] = CheckedSettings()

@@ -105,7 +105,7 @@ class Entry:
         if not fits and self.unproven:
             wanted = self.unproven.__name__
             raise RegistrationError(
-                f"{self.source} should give a {wanted}, and {product.__name__} is not one"
+                f"{self.source} should give a product of type {wanted}, not {product.__name__}"
             )
         self.unproven = None
 

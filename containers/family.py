@@ -109,6 +109,16 @@ class Registry(di.Provider[T], Generic[T]):
         self._refresh()
         return self._find(key) is not None
 
+    def choices(self) -> list[Any]:
+        """What the settings choose from this family."""
+        chosen = self._refresh()
+        return chosen if isinstance(chosen, list) else [] if chosen is None else [chosen]
+
+    def options_of(self, choice: Any) -> dict[str, Any]:
+        """A choice's options, over those that the settings give to the same kind."""
+        usual = self._choice_of(self.member(choice.kind), self._refresh())
+        return {**(usual.options if usual else {}), **choice.options}
+
     def checkpoint(self) -> Callable[[], None]:
         """A function that undoes every registration made from now on."""
         saved = {key: (member, member.registered) for key, member in self._members.items()}
@@ -197,13 +207,15 @@ class Registry(di.Provider[T], Generic[T]):
         return None if self._chosen is None else self._chosen()
 
     def _build(self, member: Member[T], entry: Entry, args: Any, kwargs: dict[str, Any], chosen: Any) -> T:
-        choice = None
-        if entry.options is not None and chosen is not None:
-            for candidate in chosen if type(chosen) is list else (chosen,):
-                if candidate.kind == member.key or self._find(candidate.kind) is member:
-                    choice = candidate
+        choice = None if entry.options is None else self._choice_of(member, chosen)
         product: T = entry.build(args, kwargs, choice, (self.name, member.key))  # type: ignore[arg-type]
         return product
+
+    def _choice_of(self, member: Member[T], chosen: Any) -> Any:
+        for choice in chosen if type(chosen) is list else (chosen,):
+            if choice is not None and (choice.kind == member.key or self._find(choice.kind) is member):
+                return choice
+        return None
 
     def _offers(self, key: Hashable, args: tuple[Any, ...]) -> bool:
         return key in self

@@ -7,6 +7,7 @@ from typing import Any
 from dependency_injector import providers
 
 from ..app.errors import UnknownKindError, suggest
+from .checked import CheckedSettings
 from .family import Registry
 
 _KEEPERS = (providers.BaseSingleton, providers.Resource)
@@ -21,8 +22,8 @@ def override(container: Any, /, **fakes: Any) -> Iterator[Any]:
     """
     targets = {_find(container, name): fake for name, fake in fakes.items()}
     with ExitStack() as stack:
-        for family in container.traverse(types=[Registry]):
-            stack.callback(family.checkpoint())
+        for table in container.traverse(types=[Registry, CheckedSettings]):
+            stack.callback(table.checkpoint())
         stale = [kept for kept in container.traverse(types=_KEEPERS) if _depends(kept, targets)]
         for kept in stale:
             stack.enter_context(kept.override(twin := _twin(kept)))

@@ -47,11 +47,12 @@ class Aggregator:
         if not model:
             raise TensorError("the model has no tensors")
         self.assignments = assign(specs_of(model), settings, buffers)
-        self._groups = group_tensors(self.assignments, settings, aggregation_kernels, optimizer_kernels)
-        self._signature = Signature([spec for group in self._groups for spec in group.specs])
-        self._tallies = _tallies(self._groups, settings.compute.memory, spill_dir)
-        self._size = sum(group.size for group in self._groups)
+        self.groups = group_tensors(self.assignments, settings, aggregation_kernels, optimizer_kernels)
+        self._signature = Signature([spec for group in self.groups for spec in group.specs])
+        self._tallies = _tallies(self.groups, settings.compute.memory, spill_dir)
+        self._size = sum(group.size for group in self.groups)
         self._gradients, self._pool, self._lock = protocol.gradients, pool, threading.RLock()
+        self._total_weight = 0.0
         self.restore(model, {})
 
     @property
@@ -70,14 +71,15 @@ class Aggregator:
 
     def add_all(self, updates: Iterable[tuple[Model, float]]) -> None:
         """Count every update or none. It is faster than adding them one by one."""
-        pairs = [(self._signature.arrays(update), _checked(weight)) for update, weight in updates]
-        if not pairs:
-            return
-        arrays, given = [pair[0] for pair in pairs], np.array([pair[1] for pair in pairs])
+        arrays, given = [], []
+        for update, weight in updates:
+            arrays.append(self._signature.arrays(update))
+            given.append(_checked(weight))
         with self._lock:
-            if not math.isfinite(sum(given.tolist()) + self._total_weight):
+            count, total_weight = len(given), sum(given, self._total_weight)
+            if total_weight == math.inf:
                 raise TensorError("the weights are too large to sum")
-            weights = {t: given if _is_weighted(t.group) else np.ones(len(given)) for t in self._tallies}
+            weights = {t: np.array(given if _is_weighted(t.group) else [1.0] * count) for t in self._tallies}
 
             def take(tally: Tally, shard: Shard) -> None:
                 if not tally.take(shard, arrays, weights[tally]):
@@ -85,22 +87,29 @@ class Aggregator:
 
             try:
                 for tally in self._tallies:
-                    tally.reserve(len(pairs))
-                self._over_shards(take, self._tallies, len(pairs))
+                    tally.reserve(count)
+                self._over_shards(take, self._tallies, count)
             except OSError as error:
                 raise StateError(f"updates past compute.memory can't be kept on disk: {error}") from error
+            if unsettled := [tally for tally in self._tallies if tally.unsettled(count)]:
+                try:
+                    self._over_shards(lambda t, shard: t.settle(shard, arrays, weights[t]), unsettled, count)
+                except BaseException:  # as from Ctrl-C: half-folded sums must never be committed
+                    self.discard()
+                    raise
             for tally in self._tallies:
                 tally.accept(weights[tally])
-            self._total_weight += sum(given.tolist())
+            self._total_weight = total_weight
 
-    def commit(self) -> dict[str, Array]:
+    def commit(self, order: Sequence[int] | None = None) -> dict[str, Array]:
         """Make the pending updates into the next model.
 
         With too few of them, or no weight, they stay pending. If the result overflows they are
         dropped. Either way a `CommitError` is raised, and the model and optimizer are unchanged.
+        Rules that choose among updates break ties by `order`, a permutation, or else by arrival.
         """
         with self._lock:
-            aggregate = self._aggregate()
+            aggregate = self._aggregate(order or range(self.pending))
             old = {part.group: part for part in self.version.parts}
             new = {group: part.successor() if group.aggregation else part for group, part in old.items()}
 
@@ -117,7 +126,7 @@ class Aggregator:
     def discard(self) -> None:
         """Forget the pending updates."""
         with self._lock:
-            self._total_weight: float = 0.0
+            self._total_weight = 0.0
             for tally in self._tallies:
                 tally.clear()
 
@@ -125,7 +134,7 @@ class Aggregator:
         """Go back to a stored `version.model` and `version.state`."""
         with self._lock:
             self._signature.arrays(model)
-            parts = [Part.load(group, model, state) for group in self._groups]
+            parts = [Part.load(group, model, state) for group in self.groups]
             for part in (part for part in parts if not all_finite(part.weights)):
                 name = next(name for name, array in part.group.split(part.weights) if not all_finite(array))
                 raise TensorError(f"tensor {name!r} of the model holds a value that is not finite")
@@ -145,17 +154,17 @@ class Aggregator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _aggregate(self) -> Callable[[Any, Shard], Array]:
+    def _aggregate(self, order: Sequence[int]) -> Callable[[Any, Shard], Array]:
         """Check that there is enough to commit, judge the updates, and return how to reduce a shard."""
         count, total_weight = self.pending, self._total_weight
         if not count:
             raise CommitError("there are no updates to commit")
-        for group in self._groups:
+        for group in self.groups:
             if group.aggregation and count < (fewest := group.aggregation.fewest_updates):
                 raise CommitError(f"{group.assignment.aggregation} needs {fewest} updates, and has {count}")
             if _is_weighted(group) and not total_weight:
                 raise CommitError("the updates have a total weight of zero")
-        chosen = self._judge()
+        chosen = self._judge(order)
 
         def aggregate(tally: Sums | Copies, shard: Shard) -> Array:
             if isinstance(tally, Sums):
@@ -165,27 +174,28 @@ class Aggregator:
 
         return aggregate
 
-    def _judge(self) -> dict[Tally, Sequence[int]]:
+    def _judge(self, order: Sequence[int]) -> dict[Tally, Sequence[int]]:
         """All the tensors under one choice of rule share one verdict."""
         panels: dict[int, list[Copies]] = {}
         for tally in self._tallies:
             if isinstance(tally, Copies) and tally.kernel.judges and tally.group.size:
                 panels.setdefault(id(tally.group.assignment.aggregation), []).append(tally)
         chosen: dict[Tally, Sequence[int]] = {}
-        everyone = range(self.pending)
         for panel in panels.values():
             work = [(tally, shard) for tally in panel for shard in tally.group.shards]
             evidence: Any = 0
             for start in range(0, len(work), batch := 8 * self._pool.threads):  # bounds the matrices held
                 measures = self._pool.map(
-                    lambda job: job[0].kernel.measure(job[0].updates(job[1], everyone)),
+                    lambda job: job[0].kernel.measure(job[0].updates(job[1], order)),
                     work[start : start + batch],
                 )
                 evidence = sum(measures, evidence)
-            chosen |= dict.fromkeys(panel, panel[0].kernel.choose(evidence))
+            chosen |= dict.fromkeys(panel, [order[place] for place in panel[0].kernel.choose(evidence)])
         return chosen
 
-    def _over_shards(self, work: Callable[[Tally, Shard], None], tallies: list[Tally], updates: int) -> None:
+    def _over_shards(
+        self, work: Callable[[Tally, Shard], object], tallies: list[Tally], updates: int
+    ) -> None:
         jobs = [(tally, shard) for tally in tallies for shard in reversed(tally.group.shards)]
         if self._size * updates < _WORTH_THREADS:
             for job in jobs:
@@ -194,14 +204,15 @@ class Aggregator:
             self._pool.map(lambda job: work(*job), jobs)
 
     def _not_finite(self, shard: Shard, updates: Updates) -> TensorError:
-        names = [spec.name for group in self._groups for spec in group.specs][shard.tensors]
-        for number, update in enumerate(updates, 1):
-            for name, array in zip(names, update[shard.tensors], strict=True):
-                if not np.isfinite(array).all():
-                    which = f" of update {number}" if len(updates) > 1 else ""
-                    return TensorError(f"tensor {name!r}{which} holds a value that is not finite")
-        peaks = [max(np.abs(u[shard.tensors][n]).max(initial=0) for u in updates) for n in range(len(names))]
-        return TensorError(f"tensor {names[np.argmax(peaks)]!r} is too large to sum at this weight")
+        names = [spec.name for group in self.groups for spec in group.specs][shard.tensors]
+        number, name = next(
+            (number, name)
+            for number, update in enumerate(updates, 1)
+            for name, array in zip(names, update[shard.tensors], strict=True)
+            if not all_finite(array)
+        )
+        which = f" of update {number}" if len(updates) > 1 else ""
+        return TensorError(f"tensor {name!r}{which} holds a value that is not finite")
 
 
 def _checked(weight: Any) -> float:

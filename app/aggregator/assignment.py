@@ -6,7 +6,8 @@ from typing import Any
 
 from ...config.choices import Choice
 from ...config.settings import Settings
-from ..tensors.spec import TensorSpec, role_of
+from ..errors import Problem, SettingsError, suggest
+from ..tensors.spec import TensorSpec, matches, role_of
 
 Lookup = Callable[..., Any]
 """A family of kernels: called with a kind, a spec and options."""
@@ -23,12 +24,26 @@ class Assignment:
 
 def assign(specs: Sequence[TensorSpec], settings: Settings, buffers: Iterable[str] = ()) -> list[Assignment]:
     """Apply the settings to each tensor. `buffers` holds the globs that a task declares."""
-    buffers = tuple(buffers)
-    return [
-        Assignment(
-            replace(spec, role=role_of(spec.name, buffers), device=settings.device),
-            settings.aggregation,
-            settings.optimizer,
+    names, buffers = [spec.name for spec in specs], tuple(buffers)
+    idle = [
+        Problem(
+            ("rules", index, "match"), f"{rule.match!r} matches no tensor. {suggest(rule.match, names, 8)}"
         )
-        for spec in specs
+        for index, rule in enumerate(settings.rules)
+        if not any(matches(name, rule.match) for name in names)
     ]
+    if idle:
+        raise SettingsError(settings.origins.locate(idle))
+    return [_assignment(spec, settings, buffers) for spec in specs]
+
+
+def _assignment(spec: TensorSpec, settings: Settings, buffers: Iterable[str]) -> Assignment:
+    given: dict[str, Any] = {"aggregation": settings.aggregation, "optimizer": settings.optimizer}
+    given |= {"freeze": False, "buffer": role_of(spec.name, buffers) == "buffer"}
+    for rule in settings.rules:
+        if matches(spec.name, rule.match):
+            given |= {name: value for name, value in rule if value is not None}
+    spec = replace(spec, role="buffer" if given["buffer"] else "parameter", device=settings.device)
+    return Assignment(
+        spec, *((None, None) if given["freeze"] else (given["aggregation"], given["optimizer"]))
+    )

@@ -9,13 +9,15 @@ import numpy as np
 from ...config.choices import Choice
 from ...config.settings import Settings
 from ..kernels.aggregation.kernel import AggregationKernel
+from ..kernels.compiled import all_finite
 from ..kernels.kernel import Kernel
 from ..kernels.optimizers.kernel import OptimizerKernel, Skip
 from ..tensors.model import Array, Model
 from ..tensors.spec import TensorSpec
 from .assignment import Assignment, Lookup
 
-_PACK = 1 << 16  # tensors under half of this are copied together, which costs less than a call for each
+_SMALL = 1 << 13  # tensors under this are copied together, which costs less than a call for each
+_PACK = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +35,16 @@ class Shard:
         if self.part is None:
             packed: Array = np.concatenate(arrays[self.tensors], axis=None)
             return packed
-        array = arrays[self.tensors.start]
+        array: Array = arrays[self.tensors.start]
         if not array.flags.c_contiguous:
             array = arrays[self.tensors.start] = array.copy()
         return array.reshape(-1)[self.part] if len(self.shape) == 1 else array
+
+    def copy_if_finite(self, arrays: list[Array], flat: Array) -> bool:
+        """Copy this shard of an update into an array that covers the group. False if it is not finite."""
+        if self.part is None:
+            return all_finite(np.concatenate(arrays[self.tensors], axis=None, out=flat[self.span]))
+        return all_finite(self.read(arrays), copy_to=flat[self.span])
 
     def of(self, flat: Array) -> Array:
         """This shard of an array that covers the group."""
@@ -116,7 +124,7 @@ def _cut(group: Group, position: int) -> Iterator[Shard]:
     most = max(_PACK, min(kernel.shard_size for kernel in group.kernels))
     while index < len(sizes):
         first, size, index = index, sizes[index], index + 1
-        while index < len(sizes) and sizes[index] < _PACK // 2 and size + sizes[index] <= _PACK:
+        while index < len(sizes) and sizes[index] < _SMALL and size + sizes[index] <= _PACK:
             size, index = size + sizes[index], index + 1
         tensors = slice(position + first, position + index)
         for start in range(0, size, most):

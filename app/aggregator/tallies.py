@@ -1,12 +1,13 @@
 """What a group holds of the open iteration's updates.
 
-New updates are first taken, shard by shard, into space of their own. They count only once they
-are accepted, so a refused one leaves no trace.
+New updates are first taken, shard by shard, in a way that can be forgotten. They count only once
+every shard has passed, so a refused one leaves no trace.
 """
 
 import os
 import tempfile
 from collections.abc import Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
@@ -20,6 +21,7 @@ from .groups import Group, Shard
 Updates = Sequence[list[Array]]
 
 _BATCH = 32  # bounds the packed copies of small tensors that are alive at once
+_WAITING = 3
 
 
 class Tally:
@@ -36,6 +38,13 @@ class Tally:
         """False if a value is not finite."""
         return all(all_finite(shard.read(update)) for update in updates)
 
+    def unsettled(self, count: int) -> bool:
+        """Whether `count` updates that were taken need `settle` before they are accepted."""
+        return False
+
+    def settle(self, shard: Shard, updates: Updates, weights: Array) -> object:
+        """The part of taking that can't be undone."""
+
     def accept(self, weights: Array) -> None:
         self.weights += weights.tolist()
 
@@ -47,31 +56,62 @@ class Tally:
 
 
 class Sums(Tally):
-    """Running sums for a streaming kernel, in two copies that swap at each accepted batch."""
+    """Running sums for a streaming kernel.
+
+    A pass over float64 sums moves more memory than an update does, so a few updates wait as copies
+    and are folded together. Sums that hold nothing yet can be spoilt at no cost, so the first fold
+    is its own check. Later ones are checked first, and folded when they are settled.
+    """
 
     def __init__(self, group: Group, kernel: StreamingKernel) -> None:
         super().__init__(group)
         self.kernel = kernel
-        self._accepted, self._taken = (
-            {name: np.empty(group.size, dtype) for name, dtype in kernel.workspaces.items()} for _ in "ab"
-        )
+        self._sums = {name: np.empty(group.size, dtype) for name, dtype in kernel.workspaces.items()}
+        self._rows = list(np.empty((_WAITING, group.size), group.dtype))
+        self._folded = 0
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
-        workspace = {name: shard.of(flat) for name, flat in self._taken.items()}
-        for name, array in workspace.items():
-            array[...] = shard.of(self._accepted[name]) if self.weights else 0
-        for start in range(0, len(updates), _BATCH):
-            batch = [shard.read(update) for update in updates[start : start + _BATCH]]
-            if not self.kernel.fold(batch, weights[start : start + _BATCH], workspace):
-                return False
-        return True
+        if self._can_wait(len(updates)):
+            free = self._rows[len(self.weights) - self._folded :]
+            return all(map(shard.copy_if_finite, updates, free))
+        return super().take(shard, updates, weights) if self._folded else self.settle(shard, updates, weights)
+
+    def unsettled(self, count: int) -> bool:
+        return self._folded > 0 and not self._can_wait(count)
+
+    def settle(self, shard: Shard, updates: Updates, weights: Array) -> bool:
+        sums = self._workspace(shard)
+        for array in () if self._folded else sums.values():
+            array[...] = 0
+        waiting = self.weights[self._folded :]
+        arrays = chain(map(shard.of, self._rows[: len(waiting)]), map(shard.read, updates))
+        weights = np.concatenate([waiting, weights])
+        folds = [
+            self.kernel.fold(list(islice(arrays, _BATCH)), weights[start : start + _BATCH], sums)
+            for start in range(0, len(weights), _BATCH)
+        ]
+        # Sums of finite values can overflow too. That is for the commit to find.
+        return all(folds) or super().take(shard, updates, weights)
 
     def accept(self, weights: Array) -> None:
+        waits = self._can_wait(len(weights))
         super().accept(weights)
-        self._accepted, self._taken = self._taken, self._accepted
+        self._folded = self._folded if waits else len(self.weights)
+
+    def clear(self) -> None:
+        super().clear()
+        self._folded = 0
 
     def result(self, shard: Shard, total_weight: float) -> Array:
-        return self.kernel.finish({name: shard.of(a) for name, a in self._accepted.items()}, total_weight)
+        """Once for each shard, and then `clear`."""
+        self.settle(shard, [], np.empty(0))
+        return self.kernel.finish(self._workspace(shard), total_weight)
+
+    def _can_wait(self, count: int) -> bool:
+        return len(self.weights) - self._folded + count <= _WAITING
+
+    def _workspace(self, shard: Shard) -> dict[str, Array]:
+        return {name: shard.of(flat) for name, flat in self._sums.items()}
 
 
 class Copies(Tally):
@@ -90,17 +130,17 @@ class Copies(Tally):
         if (missing := min(wanted, self._in_memory) - len(self._rows)) > 0:
             self._rows += list(np.empty((missing, self.group.size), self._dtype))
         if wanted > self._in_memory and self._spill is None:
-            self._spill = tempfile.TemporaryFile(dir=self._folder)
+            self._spill = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
         for row, update in enumerate(updates, len(self.weights)):
-            values = shard.read(update)
-            if not all_finite(values):
-                return False
             if row < self._in_memory:
-                shard.of(self._rows[row])[...] = values
-            else:
+                if not shard.copy_if_finite(update, self._rows[row]):
+                    return False
+            elif all_finite(values := shard.read(update)):
                 self._write(values, (row - self._in_memory) * self.group.size + shard.span.start)
+            else:
+                return False
         return True
 
     def updates(self, shard: Shard, chosen: Sequence[int]) -> list[Array]:

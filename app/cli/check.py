@@ -3,13 +3,18 @@
 from rich.console import Group
 
 from ...containers.container import Container
-from ..tensors.files import read_specs
-from .output import Report
+from ...containers.inspection import resolved
+from .explain import assignments
+from .output import Report, table
 from .run import wiring
 
 
-def verdict(container: Container) -> Report:
-    """Building the container found no mistake, so only the model's file is left to look at."""
-    if path := container.checked().job.model:
-        read_specs(path)
-    return Report({"ok": True}, Group(wiring(container), "\nThe settings are valid."))
+def verdict(container: Container, show_all: bool) -> Report:
+    """Building the container found no mistake, so only what depends on the model is left."""
+    if container.checked().job.model or container.checked().rules:
+        assignments(container)
+    if not show_all:
+        return Report({"ok": True}, Group(wiring(container), "\nThe settings are valid."))
+    settings = resolved(container)
+    rows = ([key, about["value"], about["origin"]] for key, about in settings.items())
+    return Report({"ok": True, "settings": settings}, table(["setting", "value", "from"], rows))

@@ -8,19 +8,23 @@ from rich.tree import Tree
 from ...config.choices import Choice
 from ...containers.container import Container
 from ...containers.matched import MatchedSelector
-from ..aggregator.assignment import assign
+from ..aggregator.assignment import Assignment, assign
 from ..tensors.files import read_specs
 from ..tensors.model import as_model, specs_of
 from ..tensors.spec import TensorSpec
 from .output import Report
 
 
-def explanation(container: Container) -> Report:
+def assignments(container: Container) -> list[Assignment]:
+    """Of a model's file, only the header is read."""
     settings = container.checked()
     specs = (
         read_specs(settings.job.model) if settings.job.model else specs_of(as_model(container.first_model()))
     )
-    buffers = container.task().buffers if settings.job.task else ()
+    return assign(specs, settings, container.task().buffers if settings.job.task else ())
+
+
+def explanation(container: Container) -> Report:
     tensors = [
         {
             **{field: getattr(given.spec, field) for field in ("name", "dtype", "shape", "role")},
@@ -28,7 +32,7 @@ def explanation(container: Container) -> Report:
             "aggregation": _outcome(container.aggregation_kernels, given.aggregation, given.spec),
             "optimizer": _outcome(container.optimizer_kernels, given.optimizer, given.spec),
         }
-        for given in assign(specs, settings, buffers)
+        for given in assignments(container)
     ]
     return Report({"tensors": tensors}, Group(*_trees(tensors)))
 

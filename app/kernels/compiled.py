@@ -104,18 +104,26 @@ overload(narrow, strict=False)(_narrow)
 
 
 @compiled()
-def _all_finite(address: int, like: Any, size: int) -> bool:
-    values, bad = pointer(address, like, 0), False
-    for i in range(size):
+def _all_finite(values: Array, copy_to: Array | None) -> bool:
+    bad = False
+    for i in range(len(values)):
         value = widen(values[i])
         bad |= value - value != 0
+        if copy_to is not None:
+            copy_to[i] = values[i]
     return not bad
 
 
-def all_finite(array: Array) -> bool:
-    """Whether a contiguous array of any dtype holds no NaN and no infinity."""
-    like = _STAND_INS.get(name_of(array.dtype))
-    return like is None or _all_finite(array.ctypes.data, like, array.size)
+def all_finite(array: Array, copy_to: Array | None = None) -> bool:
+    """Whether an array of any dtype holds no NaN and no infinity. It can fill a flat copy as it looks."""
+    array, like = array.ravel(), _STAND_INS.get(name_of(array.dtype))
+    if like is None:
+        if copy_to is not None:
+            copy_to[...] = array
+        return True
+    if array.itemsize == 2:
+        array, copy_to = array.view(like.dtype), None if copy_to is None else copy_to.view(like.dtype)
+    return _all_finite(array, copy_to)
 
 
 @compiled()

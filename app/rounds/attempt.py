@@ -30,6 +30,12 @@ class Attempt:
     def seconds_left(self) -> float:
         return self.rounds.deadline if self.deadline is None else max(0.0, self.deadline - self.job.clock())
 
+    @property
+    def order(self) -> list[int]:
+        """The updates by client id, so that no result depends on who was quicker."""
+        clients = list(self.reports.clients)
+        return sorted(range(len(clients)), key=clients.__getitem__)
+
     def start_clock(self) -> None:
         self.deadline = self.job.clock() + self.rounds.deadline
 
@@ -73,7 +79,7 @@ class Attempt:
     def conclude(self) -> None:
         """Commit the aggregator, or raise a `CommitError` that says why not."""
         self.check_quorum()
-        self.job.aggregator.commit()
+        self.job.aggregator.commit(self.order)
 
     def check_quorum(self) -> None:
         if (reported := len(self.reports.clients)) < self.rounds.quorum:

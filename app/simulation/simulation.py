@@ -65,9 +65,14 @@ class Simulation:
         count = settings.simulation.population or settings.rounds.clients
         self._indices = {f"client-{index}": index for index in range(count)}
 
-    def run(self, on_progress: OnProgress = lambda iteration, metrics: None) -> Result:
+    def run(
+        self, on_progress: OnProgress = lambda iteration, metrics: None, state_dir: Path | None = None
+    ) -> Result:
         """`on_progress` is given the evaluation of the starting model, and then of each commit."""
-        self.state_dir = self.state_dir or _new_folder(Path("runs").absolute(), type(self.task).__name__)
+        state_dir = state_dir or self.settings.job.state_dir
+        self.state_dir = (
+            Path(state_dir) if state_dir else _new_folder(Path("runs").absolute(), type(self.task).__name__)
+        )
         clock, roster = FakeClock(), list(self._indices)
         with self._jobs(
             self.first_model, state_dir=self.state_dir, buffers=self.task.buffers, roster=roster, clock=clock

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ class Signature:
             arrays: list[Any] = list(map(update.get, self._names))
             if (
                 set(map(type, arrays)) == {np.ndarray}
-                and list(map(_SHAPE, arrays)) == self._shapes
+                and all(map(eq, map(_SHAPE, arrays), self._shapes))
                 and list(map(_DTYPE, arrays)) == self._dtypes
             ):
                 return arrays

@@ -5,6 +5,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ...containers.overriding import override as override
     from ..rounds.hooks import FakeClock as FakeClock
+    from .contracts import (
+        AggregationContract as AggregationContract,
+        CostContract as CostContract,
+        OptimizerContract as OptimizerContract,
+        RoundContract as RoundContract,
+        TaskContract as TaskContract,
+    )
     from .federation import Federation as Federation
 else:
     from ..faces import lazy_face

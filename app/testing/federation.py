@@ -15,7 +15,7 @@ from ..tensors.model import Model
 
 
 class Federation:
-    """The container's real job and round kernels, on a fake clock. Nothing is stored without a `state_dir`."""
+    """The container's real job and round kernels, on a fake clock. Only a `state_dir` is written to."""
 
     def __init__(self, container: Container, model: Model, state_dir: Path | None = None) -> None:
         clock = container.clock()

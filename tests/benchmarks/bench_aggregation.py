@@ -1,5 +1,7 @@
 """The aggregator, from the first add to the end of the commit, beside Flower, NVFlare and torch.optim."""
 
+from functools import partial
+
 import numpy as np
 from harness import Row, in_turns, median_time, peak_megabytes
 from models import model, updates
@@ -146,13 +148,10 @@ def rows(sides):
             f"`{rule}`, later iterations", sides.ours(kernelyard, rule, "later", *large), "Flower", theirs
         )
     for kind in OPTIMIZERS:
-        yield Row(
-            f"`{kind}` step",
-            sides.ours(kernelyard_step, kind),
-            "fused torch",
-            sides.peer(torch_step, kind),
-            0.9,
+        ours, theirs = in_turns(
+            partial(sides.ours, kernelyard_step, kind), partial(sides.peer, torch_step, kind)
         )
+        yield Row(f"`{kind}` step", ours, "fused torch", theirs, 0.9)
 
     others = {
         "2,000 tiny tensors": ("tiny", 32, "float32"),

@@ -4,7 +4,6 @@ Usage: run.py PEERS_PYTHON [SUITE...]. It exits 1 if a target is missed.
 """
 
 import importlib
-import re
 import sys
 from pathlib import Path
 
@@ -24,8 +23,8 @@ def main(peers_python, *suites):
             print(row, flush=True)
             lines.append(str(row))
             met &= row.met
-        before, _, after = re.split(f"(?s)(?<=<!-- {suite} -->\n)(.*?)(?=<!-- end -->)", MANUAL.read_text())
-        MANUAL.write_text(before + "\n".join(lines) + "\n" + after)
+        before, marker, rest = MANUAL.read_text().partition(f"<!-- {suite} -->\n")
+        MANUAL.write_text(before + marker + "\n".join(lines) + "\n" + rest[rest.index("<!-- end -->") :])
     return not met
 
 

@@ -1,8 +1,11 @@
 import json
 
+import jsonschema
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+
+import kernelyard as ky
 
 
 @pytest.fixture
@@ -47,3 +50,85 @@ def test_help_loads_nothing_heavy(shell):
     imports = shell("kernelyard", "--help", PYTHONPROFILEIMPORTTIME="1").stderr
     assert "click" in imports
     assert not any(name in imports for name in ("numpy", "pydantic", "rich", "dependency_injector"))
+
+
+def test_explain_reads_only_the_header_of_a_file(report, tmp_path):
+    header = json.dumps({"big": {"dtype": "F32", "shape": [2**33], "data_offsets": [0, 2**35]}}).encode()
+    with (tmp_path / "big.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + 2**35)
+    [tensor] = report("explain", "big.safetensors", "--set", "rules=[{match: big, freeze: true}]")["tensors"]
+    assert (tensor["shape"], tensor["frozen"]) == ([2**33], True)
+
+
+def test_check_finds_a_rule_that_matches_nothing(report):
+    assert "matches no tensor" in report("check", "digits", "--set", "rules=[{match: x}]", status=2)["error"]
+
+
+def test_resolved_settings_show_their_origins_and_no_secrets(report, write):
+    job = write("job.yaml", "optimizer: adam\njob:\n  plan: {api_key: k, db: 'redis://me:pw@host/0'}")
+    settings = report("check", job, "--resolved", "--set", "job.seed=4", KERNELYARD_OPTIMIZER__LR="1")[
+        "settings"
+    ]
+    assert {
+        key: tuple(settings[key].values()) for key in settings if key.startswith(("job.plan", "job.seed"))
+    } == {
+        "job.seed": (4, "--set job.seed"),
+        "job.plan.api_key": ("**********", f"{job}:3"),
+        "job.plan.db": ("redis://me:**********@host/0", f"{job}:3"),
+    }
+    origins = [settings[f"optimizer.{key}"]["origin"] for key in ("kind", "lr", "eps")]
+    assert origins == [f"{job}:1", "KERNELYARD_OPTIMIZER__LR", "default"]
+
+
+def test_the_schema_agrees_with_the_container(report):
+    schema = report("schema")
+    jsonschema.Draft7Validator.check_schema(schema)
+    for settings in [
+        {"aggregation": "Median", "optimizer": "none", "rounds": {"deadline": "5m"}, "cost": None},
+        {
+            "optimizer": {"kind": "adam", "betas": [0.5, 0.9]},
+            "rules": [{"match": "*", "optimizer": {"lr": 1}}],
+        },
+        {"job": {"task": "kernelyard.app.simulation.digits:Digits"}, "compute": {"memory": "1GiB"}},
+        {"aggregation": "mode"},
+        {"aggregation": {"kind": "trimmed_mean", "trim": 0.6}},
+        {"aggregation": {"kind": "median", "trim": 0.1}},
+        {"optimizer": {"kind": "sgd"}},
+        {"rounds": {"client": 3}},
+    ]:
+        try:
+            valid = bool(ky.build_container(ky.Settings(**settings)))
+        except ky.SettingsError:
+            valid = False
+        assert jsonschema.Draft7Validator(schema).is_valid(settings) == valid, settings
+
+
+def test_the_graph_shows_the_resolved_wiring(report, shell):
+    nodes = report("graph", "--set", "aggregation=median")
+    assert nodes["aggregation_kernels"] == {
+        "provides": ["median: Median"],
+        "overridden": False,
+        "needs": ["aggregation_matcher"],
+    }
+    assert "p_aggregator --> p_aggregation_kernels" in shell("kernelyard", "graph", "--mermaid").stdout
+    assert "── aggregator" in shell("kernelyard", "graph").stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"), [("ex", "explain"), ("run dig", "digits"), ("run --set rounds.q", "rounds.quorum")]
+)
+def test_bash_completes(shell, typed, expected):
+    script = f"""
+        eval "$(_KERNELYARD_COMPLETE=bash_source kernelyard)"
+        COMP_WORDS=(kernelyard {typed}); COMP_CWORD={len(typed.split())}
+        _kernelyard_completion kernelyard; echo "${{COMPREPLY[@]}}"
+    """
+    assert shell("bash", "-c", script).stdout.split() == [expected]
+
+
+def test_the_starter_runs_and_passes_its_tests(shell, tmp_path):
+    shell("kernelyard", "init", "new")
+    assert "error 0.0" in shell("kernelyard", "run", "job.yaml", cwd=tmp_path / "new").stdout
+    assert "2 passed" in shell("pytest", cwd=tmp_path / "new").stdout
+    assert "nothing is overwritten" in shell("kernelyard", "init", "new", status=2).stderr

@@ -1,0 +1,24 @@
+"""`kernelyard init`."""
+
+import json
+from pathlib import Path
+
+from ...containers.container import build_container
+from ...containers.inspection import schema
+from ..errors import StateError
+from ..state.durable import explained
+
+TEMPLATES = Path(__file__).parents[2] / "config" / "starter"
+
+
+def write_starter(folder: Path) -> list[str]:
+    """The names of the files that it wrote. It writes none if any is already there."""
+    files = {path.stem: path.read_bytes() for path in sorted(TEMPLATES.glob("*.template"))}
+    files["schema.json"] = json.dumps(schema(build_container()), indent=2).encode()
+    if taken := [name for name in files if (folder / name).exists()]:
+        raise StateError(f"{folder} already has {', '.join(taken)}, and nothing is overwritten")
+    with explained(f"write to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+    return list(files)

@@ -1,0 +1,2 @@
+job: {task: digits, iterations: 5}
+aggregation: {kind: midrange, quantile: 0.2}

@@ -1,0 +1,155 @@
+import copy
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from dependency_injector import containers, providers
+
+import kernelyard as ky
+from kernelyard.app.testing import override
+
+FLOAT = ky.TensorSpec("float32")
+runs = []
+
+
+def plugin(container):
+    runs.append(container)
+    container.aggregation_kernels.register("middle", "kernelyard.app.kernels.aggregation.median:Median")
+
+
+SETTINGS = ky.Settings(plugins=[f"{__name__}:plugin"], aggregation="middle")
+
+
+class Nesting(containers.DeclarativeContainer):
+    settings = providers.Object(SETTINGS)
+    fl = providers.Container(ky.Container, settings=settings)
+
+
+class Subclass(ky.Container):
+    settings = providers.Object(SETTINGS)
+    greeting = providers.Object("hello")
+
+
+class Adding(ky.Container):
+    greeting = providers.Object("hello")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: Nesting().fl, Subclass, lambda: Adding(settings=SETTINGS), lambda: copy.deepcopy(Nesting()).fl],
+)
+def test_a_hosts_container_keeps_plugins_and_validation(make):
+    container = make()
+    assert type(container.aggregation_kernels("middle", FLOAT)).__name__ == "Median"
+    with container.settings.override({"optimizer": "adma"}), pytest.raises(ky.SettingsError, match="'adam'"):
+        container.aggregator({"w": [1.0]})
+    assert "middle" not in ky.Container().aggregation_kernels
+
+
+def test_inherited_providers_use_what_a_subclass_declares_again():
+    class Host(ky.Container):
+        this = providers.Self()
+        hour = providers.Object(3600)
+        clock = providers.Callable(lambda hour, this: lambda: (hour, this), hour, this)
+
+    host = Host(hour=7200)
+    assert host.job({"w": [1.0]}).clock() == (7200, host)
+    assert ky.Container().job({"w": [1.0]}).clock() > 0
+
+
+def test_concurrent_first_callers_load_a_plugin_once():
+    container = ky.Container(settings=SETTINGS)
+    with ThreadPoolExecutor(8) as pool:
+        kernels = list(pool.map(lambda _: container.aggregation_kernels("middle", FLOAT), range(400)))
+    assert (runs.count(container), len(set(map(id, kernels)))) == (1, 400)
+
+
+class Shop(containers.DeclarativeContainer):
+    rate = providers.Object(1)
+    taxes = ky.Family({"flat": providers.Factory(dict, rate=rate)})
+    till = providers.ThreadSafeSingleton(lambda taxes: [taxes("flat")], taxes)
+    drawer = providers.Resource(
+        lambda log, rate: (yield log.append(rate) or rate) or log.append(-rate), [], rate
+    )
+
+
+def test_the_override_helper_reaches_singletons_and_puts_them_back():
+    shop = Shop()
+    real = shop.till()
+    for fakes, expected in ({"rate": 2}, [{"rate": 2}]), ({"taxes__flat": "free"}, ["free"]):
+        with override(shop, **fakes):
+            assert shop.till() == expected
+        assert shop.till() is real
+
+
+def test_nothing_outlives_the_override_helper():
+    log, shop = [], Shop()
+    shop.drawer.set_args(providers.Object(log), shop.rate)
+    with override(shop, rate=2):
+        shop.taxes.register("extra", dict)
+        assert (shop.till(), shop.drawer()) == ([{"rate": 2}], 2)
+    assert (shop.till(), shop.drawer(), shop.taxes.known(), log) == ([{"rate": 1}], 1, ["flat"], [2, -2, 1])
+
+
+def test_plugins_that_came_with_overridden_settings_leave_with_them(ky_container):
+    for _ in range(2):
+        with override(ky_container, settings=SETTINGS):
+            assert "middle" in ky_container.aggregation_kernels
+        assert "middle" not in ky_container.aggregation_kernels
+
+
+def test_the_override_helper_reaches_nested_providers_and_names_a_typo():
+    host = Nesting()
+    with override(host, fl__aggregation_kernels__middle="fake"):
+        assert host.fl.aggregation_kernels("middle", FLOAT) == "fake"
+    with pytest.raises(ky.KernelyardError, match="Did you mean 'clock'"), override(host, fl__clok=1):
+        pass
+
+
+def test_a_users_family_is_traversed_and_copied_with_its_container():
+    first, second = Shop(), Shop(rate=5)
+    assert first.rate in set(first.taxes.traverse())
+    assert [shop.taxes("flat") for shop in (first, second, copy.deepcopy(second))] == [
+        {"rate": n} for n in (1, 5, 5)
+    ]
+
+
+def test_the_example_service_runs_without_numpy(root, shell):
+    done = shell("python", root / "docs/examples/thumbnails/service.py", PYTHONPROFILEIMPORTTIME="1")
+    assert done.stdout == "0.5,4.5 0,4\n"
+    assert not any(name in done.stderr for name in ("numpy", "numba"))
+
+
+def test_a_users_mypy_sees_products_and_typos(root, tmp_path, write, shell):
+    (tmp_path / "site/kernelyard").mkdir(parents=True)
+    for part in "__init__.py", "app", "containers", "config":
+        os.symlink(root / part, tmp_path / "site/kernelyard" / part)
+    write("service.py", (root / "docs/examples/thumbnails/service.py").read_text())
+    write(
+        "user.py",
+        """
+        import kernelyard as ky
+        from service import Thumbnails
+
+        container = ky.build_container(ky.load_settings("digits"))
+        reveal_type(container.aggregator({}))
+        reveal_type(container.optimizer_kernels("adam", ky.TensorSpec("float32")))
+        reveal_type(container.cost_measurements.or_none("wall"))
+        reveal_type(Thumbnails().writers("csv"))
+        container.agregator
+        Thumbnails().writer
+        """,
+    )
+    output = shell(
+        "mypy", "--strict", "--follow-imports=silent", "user.py", "service.py", status=1, MYPYPATH="site"
+    )
+    for expected in [
+        'aggregator.Aggregator"',
+        'kernel.OptimizerKernel"',
+        'CostMeasurement | None"',
+        '"service.Csv"',
+        'no attribute "agregator"',
+        'no attribute "writer"',
+        "Found 2 errors",
+    ]:
+        assert expected in output.stdout
