@@ -11,6 +11,7 @@ class Thing:
 
 
 def per_call(work):
+    work()
     timer = timeit.Timer(work)
     number = timer.autorange()[0] // 4
     return min(timer.repeat(9, number)) / number
