@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .app.client.client import Client as Client
     from .app.client.training import Evaluation as Evaluation, Plan as Plan, Update as Update
     from .app.cost.ledger import split_cost as split_cost
     from .app.cost.measurements import CostContext as CostContext, CostMeasurement as CostMeasurement
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
     from .app.kernels.params_info import ParamsInfo as ParamsInfo, serves as serves
     from .app.rounds.hooks import Draw as Draw
     from .app.rounds.kernels import RoundKernel as RoundKernel
-    from .app.rounds.messages import Reply as Reply, Request as Request
+    from .app.rounds.messages import Reply as Reply, Request as Request, Tensors as Tensors
     from .app.rounds.protocols import Protocol as Protocol
+    from .app.service.identity import Identity as Identity
     from .app.simulation.task import Share as Share, Task as Task
     from .app.state.commit import Commit as Commit
     from .app.tensors.spec import TensorSpec as TensorSpec

@@ -60,6 +60,10 @@ class TaskError(KernelyardError):
     """A task raised an exception, or returned the wrong thing."""
 
 
+class ConnectionFailed(KernelyardError):
+    """A client can't reach its server, or can't trust it."""
+
+
 class Refusal(KernelyardError):
     """A request was turned down and changed nothing.
 

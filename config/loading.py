@@ -9,6 +9,7 @@ from typing import Any
 
 from ..app.errors import Key, Problem, SettingsError, suggest
 from .layers import Layer
+from .options import holds_text
 from .origins import Origin, Origins
 from .reading import MOST_BYTES, read_yaml
 from .settings import Settings
@@ -95,7 +96,7 @@ def _assignment(key: list[str], text: str, origin: Origin, problems: list[Proble
     layer = Layer(text or None, origin)
     if text.lstrip().startswith(tuple("[{\"'")):
         layer = read_yaml(text, origin, problems) or layer
-    elif "#" not in text:
+    elif text == "null" or not ("#" in text or holds_text(Settings, tuple(key))):
         with suppress(SettingsError):
             scalar = read_yaml(text, origin, [])
             layer = scalar if scalar and isinstance(scalar.value, int | float | None) else layer

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import (
@@ -110,8 +111,17 @@ def _types_in(annotation: Any) -> Iterator[Any]:
 
 
 def keys_at(model: type[BaseModel], key: Key) -> list[str]:
+    return list(_section_at(model, key).model_fields)
+
+
+def holds_text(model: type[BaseModel], key: Key) -> bool:
+    field = _section_at(model, key[:-1]).model_fields.get(str(key[-1]))
+    return field is not None and field.annotation in (str, Path, str | None, Path | None)
+
+
+def _section_at(model: type[BaseModel], key: Key) -> type[BaseModel]:
     for part in key:
         if isinstance(part, str) and part in model.model_fields:
             nested = _types_in(model.model_fields[part].annotation)
             model = next((t for t in nested if isinstance(t, type) and issubclass(t, BaseModel)), model)
-    return list(model.model_fields)
+    return model

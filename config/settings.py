@@ -97,6 +97,27 @@ class ComputeSettings(Section):
     """Rules that need every update keep this much in memory, as in `2GiB`, and the rest on disk."""
 
 
+class TlsSettings(Section):
+    cert: Path
+    """The server's certificate chain, as PEM."""
+    key: Path | None = None
+    """Its private key, unless that is in the same file."""
+    client_ca: Path | None = None
+    """With this, every caller needs a certificate from one of these authorities."""
+
+
+class ServerSettings(Section):
+    host: str = Field("127.0.0.1", min_length=1)
+    """The address that `serve` listens on."""
+    port: int = Field(8470, ge=0, le=65535)
+    """0 takes any free port."""
+    auth: Annotated[Literal["token", "none"], AnyCase] = "token"
+    """With `none`, anyone who can connect may do anything."""
+    stall: Seconds = 30.0
+    """An upload that sends nothing for this long is refused."""
+    tls: TlsSettings | None = None
+
+
 class SimulationSettings(Section):
     executor: Annotated[Literal["local"], AnyCase] = "local"
     """Where the simulated clients train."""
@@ -139,6 +160,7 @@ class Settings(Section):
     """Functions that register into the container, as `package.module:function`."""
     cost: CostSettings = Field(default_factory=CostSettings)
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
+    server: ServerSettings = Field(default_factory=ServerSettings)
     simulation: SimulationSettings = Field(default_factory=SimulationSettings)
 
     _origins: Origins = PrivateAttr(default_factory=Origins)

@@ -8,7 +8,7 @@ from pydantic import SecretStr
 
 from ..app.errors import KernelyardError, Key, Problem, SettingsError, suggest
 from ..app.tensors.spec import TensorSpec
-from ..config.choices import AggregationChoice, Choice, choices_in
+from ..config.choices import AggregationChoice, Choice, ProtocolChoice, choices_in
 from ..config.options import validate
 from ..config.settings import Settings
 from .family import Registry
@@ -34,6 +34,8 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
     for key, choice in sound:
         if isinstance(choice, AggregationChoice):
             problems += _check_quorum(settings, key, choice, container)
+        elif isinstance(choice, ProtocolChoice):
+            problems += container.protocol().problems(settings)
     if (population := settings.simulation.population) and population < settings.rounds.clients:
         problems.append(
             Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")

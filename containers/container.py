@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from dependency_injector.providers import Callable, Factory, Object, Provider
+from dependency_injector.providers import Callable, Factory, Object, Provider, Selector
 
 from ..app.cost.ledger import Ledger
 from ..app.cost.measurements import CostMeasurement
+from ..app.cost.timing import CostMiddleware
 from ..app.kernels.aggregation.kernel import AggregationKernel
 from ..app.kernels.optimizers.kernel import OptimizerKernel
 from ..app.kernels.params_info import serves
@@ -18,6 +19,8 @@ from ..app.rounds.dispatcher import Dispatcher
 from ..app.rounds.job import Job
 from ..app.rounds.kernels import RoundKernel
 from ..app.rounds.protocols import Protocol
+from ..app.service.identity import Authenticator, by_claim, by_token
+from ..app.service.tokens import Tokens
 from ..app.simulation.simulation import Simulation, first_model
 from ..app.simulation.task import Task
 from ..app.state.store import Store
@@ -36,6 +39,7 @@ from .tasks import TASKS, chosen_task
 
 if TYPE_CHECKING:
     from ..app.aggregator.aggregator import Aggregator
+    from ..app.service.service import Service
 
 
 class Container(TypedContainer):
@@ -54,6 +58,10 @@ class Container(TypedContainer):
     selection: Provider[hooks.Selection] = Object(hooks.select_at_random)
     plan: Provider[hooks.Planner] = Callable(hooks.fixed_plan, checked)
     on_commit: Provider[hooks.OnCommit] = Object(hooks.ignore_commit)
+    tokens: Provider[Tokens] = Factory(Tokens, checked)
+    authenticator: Provider[Authenticator] = Selector(
+        checked.provided.server.auth, token=Callable(by_token, tokens), none=Object(by_claim)
+    )
 
     # The families.
     aggregation_kernels: MatchedSelector[AggregationKernel] = MatchedSelector(
@@ -100,6 +108,17 @@ class Container(TypedContainer):
     )
     dispatcher: Provider[Dispatcher] = Factory(Dispatcher, round_kernels=round_kernels.provider)
     simulation: Provider[Simulation] = Factory(Simulation, checked, task, job.provider, dispatcher.provider)
+    service: "Provider[Service]" = Factory(
+        deferred("service.service:Service"),
+        settings=checked,
+        first_model=first_model.provider,
+        task=task.provider,
+        jobs=job.provider,
+        dispatchers=dispatcher.provider,
+        authenticator=authenticator,
+        tokens=tokens,
+    )
+    cost_middleware: Provider[CostMiddleware] = Factory(CostMiddleware, ledger=ledger)
 
 
 def build_container(settings: Settings | None = None) -> Container:

@@ -1,14 +1,21 @@
 import os
+import socket
 import subprocess
 import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from textwrap import dedent
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import pytest
+import uvicorn
 from hypothesis import HealthCheck, settings
 
 import kernelyard as ky
+from kernelyard.app.testing import FakeClock
 
 settings.register_profile(
     "seeded",
@@ -59,3 +66,81 @@ def shell(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts a program in the test's folder. Whatever is still running at the end is killed."""
+    started = []
+
+    def spawn(*command, cwd=tmp_path, **env):
+        log = (tmp_path / f"process-{len(started)}.log").open("w")
+        with log:
+            options = {
+                "cwd": cwd,
+                "env": os.environ | env,
+                "stdout": subprocess.PIPE,
+                "stderr": log,
+                "text": True,
+            }
+            started.append(subprocess.Popen(list(map(str, command)), **options))
+        return started[-1]
+
+    yield spawn
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stdout.close()
+
+
+@pytest.fixture(scope="session")
+def until():
+    def until(condition, seconds=90):
+        give_up = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < give_up, "it never happened"
+            time.sleep(0.005)
+        return result
+
+    return until
+
+
+@pytest.fixture
+def listen(until):
+    """Runs an ASGI app on uvicorn in a thread, and returns its URL."""
+    with ExitStack() as stack:
+
+        def listen(app, **options):
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, **options)
+            server = uvicorn.Server(config)
+            thread = threading.Thread(target=server.run, args=([listener],))
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(setattr, server, "should_exit", True)
+            until(lambda: server.started)
+            return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+        yield listen
+
+
+@pytest.fixture
+def served(build, listen, tmp_path):
+    """`served(model, **sections)` is a running service, with its `url` and a fake `clock`."""
+    with ExitStack() as stack:
+
+        def served(model, fakes=(), **sections):
+            sections["job"] = {"state_dir": tempfile.mkdtemp(dir=tmp_path), **sections.get("job", {})}
+            container, clock = build(**sections), FakeClock()
+            container.override_providers(clock=clock, **dict(fakes))
+            service = stack.enter_context(container.service(model))
+            service.url, service.clock = listen(service, lifespan="off"), clock
+            return service
+
+        yield served

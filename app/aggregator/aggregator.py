@@ -101,27 +101,32 @@ class Aggregator:
                 tally.accept(weights[tally])
             self._total_weight = total_weight
 
-    def commit(self, order: Sequence[int] | None = None) -> dict[str, Array]:
-        """Make the pending updates into the next model.
+    def commit(self, order: Sequence[int] | None = None, aggregate: Model | None = None) -> dict[str, Array]:
+        """Make the pending updates, or else `aggregate`, into the next model.
 
         With too few of them, or no weight, they stay pending. If the result overflows they are
         dropped. Either way a `CommitError` is raised, and the model and optimizer are unchanged.
         Rules that choose among updates break ties by `order`, a permutation, or else by arrival.
         """
         with self._lock:
-            aggregate = self._aggregate(order or range(self.pending))
-            old = {part.group: part for part in self.version.parts}
-            new = {group: part.successor() if group.aggregation else part for group, part in old.items()}
-
-            def advance(tally: Tally, shard: Shard) -> None:
-                new[tally.group].advance(old[tally.group], shard, aggregate(tally, shard), self._gradients)
-
-            try:
-                self._over_shards(advance, [t for t in self._tallies if t.group.aggregation], self.pending)
-            finally:
-                self.discard()
-            self.version: Version = Version(list(new.values()), [a.spec.name for a in self.assignments])
+            if aggregate is None:
+                self.version: Version = self._next(self._reducer(order), Part.successor)
+            else:
+                arrays = self._signature.arrays(self.checked(aggregate))
+                self.version = self._next(lambda tally, shard: shard.read(arrays), Part.successor)
             return self.model
+
+    def aggregate(self, order: Sequence[int] | None = None) -> dict[str, Array]:
+        """Use up the pending updates and return their aggregate, without committing it."""
+        with self._lock:
+            return self._next(self._reducer(order), Part.unoptimized).model
+
+    def checked(self, model: Model) -> dict[str, Array]:
+        """The model as arrays, or a `TensorError` if it doesn't fit or is not finite."""
+        self._signature.arrays(model := as_model(model))
+        for name in (name for name, array in model.items() if not all_finite(array)):
+            raise TensorError(f"tensor {name!r} holds a value that is not finite")
+        return model
 
     def discard(self) -> None:
         """Forget the pending updates."""
@@ -133,11 +138,8 @@ class Aggregator:
     def restore(self, model: Model, state: Model) -> None:
         """Go back to a stored `version.model` and `version.state`."""
         with self._lock:
-            self._signature.arrays(model)
+            model = self.checked(model)
             parts = [Part.load(group, model, state) for group in self.groups]
-            for part in (part for part in parts if not all_finite(part.weights)):
-                name = next(name for name, array in part.group.split(part.weights) if not all_finite(array))
-                raise TensorError(f"tensor {name!r} of the model holds a value that is not finite")
             self.version = Version(parts, [a.spec.name for a in self.assignments])
             self.discard()
 
@@ -154,7 +156,20 @@ class Aggregator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _aggregate(self, order: Sequence[int]) -> Callable[[Any, Shard], Array]:
+    def _next(self, aggregate: Callable[[Any, Shard], Array], successor: Callable[[Part], Part]) -> Version:
+        old = {part.group: part for part in self.version.parts}
+        new = {group: successor(part) if group.aggregation else part for group, part in old.items()}
+
+        def advance(tally: Tally, shard: Shard) -> None:
+            new[tally.group].advance(old[tally.group], shard, aggregate(tally, shard), self._gradients)
+
+        try:
+            self._over_shards(advance, [t for t in self._tallies if t.group.aggregation], self.pending or 1)
+        finally:
+            self.discard()
+        return Version(list(new.values()), [assignment.spec.name for assignment in self.assignments])
+
+    def _reducer(self, order: Sequence[int] | None) -> Callable[[Any, Shard], Array]:
         """Check that there is enough to commit, judge the updates, and return how to reduce a shard."""
         count, total_weight = self.pending, self._total_weight
         if not count:
@@ -164,7 +179,7 @@ class Aggregator:
                 raise CommitError(f"{group.assignment.aggregation} needs {fewest} updates, and has {count}")
             if _is_weighted(group) and not total_weight:
                 raise CommitError("the updates have a total weight of zero")
-        chosen = self._judge(order)
+        chosen = self._judge(order or range(count))
 
         def aggregate(tally: Sums | Copies, shard: Shard) -> Array:
             if isinstance(tally, Sums):
@@ -190,7 +205,7 @@ class Aggregator:
                     work[start : start + batch],
                 )
                 evidence = sum(measures, evidence)
-            chosen |= dict.fromkeys(panel, [order[place] for place in panel[0].kernel.choose(evidence)])
+            chosen |= dict.fromkeys(panel, tuple(order[place] for place in panel[0].kernel.choose(evidence)))
         return chosen
 
     def _over_shards(

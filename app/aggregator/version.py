@@ -1,7 +1,7 @@
 """One version of the model, with the optimizer state that goes with it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class Part:
         """Space for the next version, which `advance` fills."""
         state = {slot: np.empty_like(array) for slot, array in self.state.items()}
         return Part(self.group, np.empty_like(self.weights), state, self.steps + 1)
+
+    def unoptimized(self) -> "Part":
+        """Space for the aggregate itself."""
+        return Part(replace(self.group, optimizer=Skip()), np.empty_like(self.weights), {}, 0)
 
     def advance(self, old: "Part", shard: Shard, aggregate: Array, is_gradient: bool) -> None:
         optimizer, weight = self.group.optimizer, shard.of(self.weights)

@@ -1,21 +1,17 @@
 """The commands and their flags."""
 
 import json
-from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
-from click.shell_completion import CompletionItem
 
-from ..errors import KernelyardError, SettingsError
+from ..errors import KernelyardError
+from .decorators import configured, reporting
 
 if TYPE_CHECKING:
     from ...containers.container import Container
     from .output import Report
-
-Command = Callable[..., Any]
 
 
 class _Commands(click.Group):
@@ -37,72 +33,6 @@ def main() -> None:
     CONFIG is a YAML file or a preset's name, such as `digits`. Later ones go over earlier ones.
     A .safetensors file among them sets job.model.
     """
-
-
-def _configs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
-    from ...config.loading import PRESETS
-
-    presets = [CompletionItem(name) for name in PRESETS if typed and name.startswith(typed)]
-    return presets if presets and not any(Path().glob(f"{typed}*")) else [CompletionItem(typed, type="file")]
-
-
-def _keys(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    from ...config.options import keys_at
-    from ...config.settings import Settings
-
-    section, dot, _ = typed.rpartition(".")
-    keys = (section + dot + key for key in keys_at(Settings, tuple(section.split("."))))
-    return [key for key in keys if key.startswith(typed)]
-
-
-def configured(required: bool = True) -> Callable[[Command], Command]:
-    """Turns CONFIG and --set into the command's first argument, a checked container."""
-
-    def decorate(command: Command) -> Command:
-        @click.argument("config", nargs=-1, required=required, shell_complete=_configs)
-        @click.option(
-            "--set",
-            "assignments",
-            multiple=True,
-            metavar="KEY=VALUE",
-            shell_complete=_keys,
-            help="As in rounds.clients=20.",
-        )
-        @wraps(command)
-        def with_container(config: tuple[str, ...], assignments: tuple[str, ...], **flags: Any) -> Any:
-            from ...containers.container import build_container, load_settings
-
-            files = [name for name in config if not name.endswith(".safetensors")]
-            models = [f"job.model={name}" for name in config if name not in files]
-            return command(build_container(load_settings(*files, set=[*models, *assignments])), **flags)
-
-        return with_container
-
-    return decorate
-
-
-def reporting(command: "Callable[..., Report]") -> Command:
-    """Prints the command's report, for people or as JSON."""
-
-    @click.option("--json", "as_json", is_flag=True, help="Put only JSON on standard output.")
-    @wraps(command)
-    def with_report(as_json: bool, **flags: Any) -> None:
-        from .output import console, only_stderr
-
-        if not as_json:
-            return console().print(command(**flags).view)
-        try:
-            with only_stderr():
-                data = command(**flags).data
-        except KernelyardError as error:
-            problems = (
-                [vars(problem) for problem in error.problems] if isinstance(error, SettingsError) else []
-            )
-            click.echo(json.dumps({"error": str(error), "problems": problems}, indent=2))
-            raise
-        return click.echo(json.dumps(data, indent=2, default=str))
-
-    return with_report
 
 
 @main.command()
@@ -176,3 +106,83 @@ def init(folder: Path) -> None:
     click.echo(
         f"Wrote {', '.join(write_starter(folder))}. In {folder}, try `kernelyard run job.yaml` and `pytest`."
     )
+
+
+@main.command()
+@configured()
+def serve(container: "Container") -> None:
+    """Serve a job over HTTP until stopped."""
+    from . import serve
+
+    serve.serve(container)
+
+
+def _share(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise click.BadParameter("should be INDEX/COUNT, counted from 0, as in 3/10")
+    return int(index), int(count)
+
+
+@main.command()
+@reporting
+@click.argument("url")
+@configured()
+@click.option("--client-id", help="Needed only where there is no token to say it.")
+@click.option("--token", envvar="KERNELYARD_TOKEN", show_envvar=True, help="From `kernelyard token issue`.")
+@click.option("--share", default="0/1", callback=_share, help="Which part of the task's data, as in 3/10.")
+@click.option("--worker", is_flag=True, help="Be the worker of a hybrid job.")
+@click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Save the final model.")
+@click.option("--patience", default=600.0, show_default=True, help="Seconds to wait for an absent server.")
+@click.option("--ca", type=click.Path(exists=True), help="Verify the server against these authorities.")
+@click.option("--cert", type=click.Path(exists=True), help="This client's certificate.")
+@click.option("--key", type=click.Path(exists=True), help="Its private key.")
+def join(
+    container: "Container", share: tuple[int, int], worker: bool, output: Path | None, **connection: Any
+) -> "Report":
+    """Train CONFIG's task for the job at URL, until that ends."""
+    from ..client.client import Client
+    from . import join
+
+    return join.join(container, Client(**connection), share, worker, output)
+
+
+@main.group()
+def token() -> None:
+    """Issue, revoke and list a job's tokens. A running server sees changes at once."""
+
+
+@token.command()
+@reporting
+@configured()
+@click.option("--client-id", required=True)
+@click.option("--role", type=click.Choice(["client", "worker", "admin"]), default="client", show_default=True)
+def issue(container: "Container", client_id: str, role: Any) -> "Report":
+    """Print a new token. Only its hash is stored."""
+    from .output import Report
+
+    secret = container.tokens().issue(client_id, role)
+    return Report({"token": secret, "client": client_id, "role": role}, secret)
+
+
+@token.command()
+@reporting
+@configured()
+@click.option("--client-id", required=True)
+def revoke(container: "Container", client_id: str) -> "Report":
+    """Revoke all of a client's tokens."""
+    from .output import Report
+
+    count = container.tokens().revoke(client_id)
+    return Report({"revoked": count}, f"Tokens revoked: {count}")
+
+
+@token.command("list")
+@reporting
+@configured()
+def holders(container: "Container") -> "Report":
+    """Show who holds a token."""
+    from .output import Report, table
+
+    rows = [vars(identity) for identity in container.tokens().holders()]
+    return Report({"tokens": rows}, table(["client", "role"], (row.values() for row in rows)))

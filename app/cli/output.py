@@ -1,13 +1,17 @@
 """What the commands print with."""
 
+import io
+import logging
 import os
+import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console, RenderableType
+from rich.logging import RichHandler
 from rich.table import Column, Table
 
 
@@ -22,6 +26,8 @@ class Report:
 def console(stderr: bool = False) -> Console:
     """Names from users stay text, and a path is never broken over lines."""
     probe = Console(stderr=stderr)
+    if isinstance(probe.file, io.TextIOWrapper):
+        probe.file.reconfigure(errors="backslashreplace")
     width = None if probe.is_terminal else 200
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True, width=width)
 
@@ -46,3 +52,39 @@ def only_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def figures(metrics: Mapping[str, float]) -> str:
+    """Clients name their metrics, so a name that could steer a terminal is escaped."""
+    return "  ".join(f"{n if n.isprintable() else ascii(n)} {value:.4g}" for n, value in metrics.items())
+
+
+@contextmanager
+def logged(screen: Console) -> Iterator[None]:
+    logger = logging.getLogger("kernelyard")
+    logger.addHandler(handler := RichHandler(console=screen, show_time=False, show_path=False))
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Carries Ctrl-C past scikit-learn's training loops, which swallow a `KeyboardInterrupt`."""
+
+    def interrupt(*_: object) -> None:
+        raise _Interrupted
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except _Interrupted:
+        raise KeyboardInterrupt from None
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, TypeVar
 
 from ...config.options import validate
 from ..errors import Refusal, SettingsError, TaskError
-from ..rounds.messages import Assignment, GetModel, PushMetrics, Request, UpdateModel
+from ..rounds.messages import Aggregate, Assignment, GetModel, PushMetrics, PushWeights, Request, UpdateModel
 from ..tensors.model import Model, as_model, writable_copy
 from .training import Evaluate, Evaluation, Plan, Train, Update
 
@@ -38,14 +39,25 @@ class Participant:
         if committed.iteration + 1 != assignment.iteration:
             return None
         yield from evaluation(self.evaluate, committed.tensors, committed.iteration, plan)
-        result = self._train(writable_copy(committed.tensors), plan)
-        if not isinstance(result, Update):
-            raise TaskError(
-                f"train should return kernelyard.Update(model, weight), not {type(result).__name__}"
-            )
+        result = _trained(self._train, committed.tensors, plan)
         update = _request(UpdateModel, result, iteration=assignment.iteration, tensors=as_model(result.model))
         self._trained = {key: update}
         return update
+
+
+def refinement(train: Train, aggregate: Aggregate) -> Steps[None]:
+    """A worker's turn under the hybrid protocol."""
+    result = _trained(train, aggregate.tensors, plan_of(aggregate))
+    with _unless_moved_on():
+        yield PushWeights(iteration=aggregate.iteration, tensors=as_model(result.model))
+
+
+def _trained(train: Train, model: Model, plan: Plan) -> Update:
+    """Arrays that came over the network are ours to give away. A commit's are read-only, and are copied."""
+    result = train({name: a if a.flags.writeable else a.copy() for name, a in model.items()}, plan)
+    if not isinstance(result, Update):
+        raise TaskError(f"train should return kernelyard.Update(model, weight), not {type(result).__name__}")
+    return result
 
 
 def evaluation(evaluate: Evaluate | None, model: Model, iteration: int, plan: Plan) -> Steps[None]:
@@ -56,7 +68,8 @@ def evaluation(evaluate: Evaluate | None, model: Model, iteration: int, plan: Pl
         if not isinstance(result, Evaluation):
             raise TaskError(f"evaluate should return metrics by name, not {type(result).__name__}")
         with _unless_moved_on():
-            yield _request(PushMetrics, result, iteration=iteration)
+            if result.metrics:
+                yield _request(PushMetrics, result, iteration=iteration)
 
 
 @contextmanager
@@ -69,7 +82,7 @@ def _unless_moved_on() -> Iterator[None]:
 
 
 def plan_of(assignment: Assignment) -> Plan:
-    plan = Plan(assignment.model_copy(deep=True).plan, iteration=assignment.iteration)
+    plan = Plan(deepcopy(assignment.plan), iteration=assignment.iteration)
     plan.gradients = assignment.gradients
     return plan
 

@@ -32,6 +32,7 @@ class Ledger:
     def __init__(self, settings: Settings, measurements: Callable[..., CostMeasurement]) -> None:
         self._kinds = [choice.kind for choice in settings.cost.measurements]
         self._measurements = measurements
+        self.times = {k for k in self._kinds if getattr(measurements(k, CostContext()), "is_time", False)}
         self._kernels: dict[str, Costs] = {}
         self._clients: dict[str, Costs] = {}
         self._lock = threading.Lock()

@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from pydantic import BaseModel
 
@@ -24,6 +25,9 @@ class CostContext:
 class CostMeasurement(Configurable, ABC):
     """Starts when it is built."""
 
+    is_time: ClassVar[bool] = False
+    """True if it counts seconds."""
+
     def __init__(self, context: CostContext | None = None, options: BaseModel | None = None) -> None:
         super().__init__(options)
         self.context = context or CostContext()
@@ -41,12 +45,16 @@ class CostMeasurement(Configurable, ABC):
 class WallTime(CostMeasurement):
     """Seconds on the clock."""
 
+    is_time = True
+
     def read(self) -> float:
         return time.perf_counter()
 
 
 class CpuTime(CostMeasurement):
     """Seconds of CPU, on this thread and on the kernel threads that worked for it."""
+
+    is_time = True
 
     def read(self) -> float:
         return self.context.cpu_clock()

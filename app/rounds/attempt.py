@@ -19,7 +19,7 @@ class Attempt:
     def __init__(self, job: "Job") -> None:
         self.job, self.rounds = job, job.settings.rounds
         self.iteration, self.number = job.commit.iteration + 1, job.failures + 1
-        self.plan = dict(job.planner(self.iteration))
+        self.plan = job.plan(self.iteration)
         self.selected: dict[str, None] = {}  # ordered, so that a simulation is repeatable
         self.reports = WeightedMetrics()
         self.deadline: float | None = None
@@ -29,6 +29,11 @@ class Attempt:
     @property
     def seconds_left(self) -> float:
         return self.rounds.deadline if self.deadline is None else max(0.0, self.deadline - self.job.clock())
+
+    @property
+    def collecting(self) -> bool:
+        """Whether updates are still taken."""
+        return True
 
     @property
     def order(self) -> list[int]:
@@ -41,7 +46,7 @@ class Attempt:
 
     def offer(self, candidates: Sequence[str]) -> None:
         """Let the selection fill free places."""
-        if len(self.selected) < self.rounds.clients:
+        if self.collecting and len(self.selected) < self.rounds.clients:
             draw = Draw(self.rounds.clients - len(self.selected), self.iteration, self._rng)
             for client in self.job.selection(candidates, draw):
                 if len(self.selected) < self.rounds.clients:
@@ -50,7 +55,7 @@ class Attempt:
             self.start_clock()
 
     def awaits(self, client: str) -> bool:
-        return client in self.selected and client not in self.reports.clients
+        return self.collecting and client in self.selected and client not in self.reports.clients
 
     def admit(self, client: str, iteration: int) -> None:
         wait = 0.0 if self.awaits(client) else self.seconds_left
@@ -60,13 +65,15 @@ class Attempt:
             raise Refusal("repeated", f"{client} has already reported for iteration {iteration}", wait)
         if client not in self.selected:
             raise Refusal("unselected", f"{client} is not selected for iteration {iteration}", wait)
+        if not self.collecting:
+            raise Refusal("late", f"iteration {iteration} takes no more updates", wait)
 
     def accept(self, client: str, update: UpdateModel) -> None:
         try:
             self.count(update)
         except TensorError as error:
             self._last_refusal = f". The update of {client} was refused: {error}"
-            raise Refusal("bad_update", str(error)) from None
+            raise
         self.reports.add(client, update.metrics, update.weight)
 
     def count(self, update: UpdateModel) -> None:

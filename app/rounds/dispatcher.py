@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..cost.measurements import CostContext
-from ..errors import Refusal, suggest
+from ..errors import Refusal, TensorError, suggest
 from .job import Job
 from .kernels import RoundKernel
 from .messages import Reply, Request
@@ -17,11 +17,17 @@ class Dispatcher:
         self.job = job
         names = [*job.protocol.kernels, *(choice.kind for choice in job.settings.rounds.extra)]
         self.kernels = {name: round_kernels(name) for name in names}
+        self._names = {kernel.request: name for name, kernel in reversed(self.kernels.items())}
 
-    def call(self, client: str, request: Request, costs: dict[str, float] | None = None) -> Reply:
-        """Answer a request or raise a `Refusal`. Either way its costs are charged, and put in `costs`."""
-        context = CostContext(request.kernel, client)
-        with self._turn(request) as kernel:
+    def call(
+        self, client: str, request: Request, name: str = "", costs: dict[str, float] | None = None
+    ) -> Reply:
+        """Answer a request or raise a `Refusal`. Either way its costs are charged, and added to `costs`.
+
+        It goes to the kernel called `name`, or else to the one that takes its type.
+        """
+        context = CostContext(name or self._names.get(type(request), type(request).__name__), client)
+        with self._turn(context.kernel) as kernel:
             meter = self.job.ledger.meter(context)
             try:
                 context.bytes += _size(request)
@@ -29,23 +35,23 @@ class Dispatcher:
                 reply = kernel.handle(self.job, client, request)
                 context.bytes += _size(reply)
                 return reply
+            except TensorError as error:
+                raise Refusal("bad_update", str(error)) from None
             finally:
                 self.job.ledger.charge(context, totals := meter.totals())
                 if costs is not None:
-                    costs.update(totals)
+                    costs.update({kind: costs.get(kind, 0) + cost for kind, cost in totals.items()})
 
-    def admit(self, client: str, request: Request) -> None:
+    def admit(self, client: str, request: Request, name: str) -> None:
         """Raise the `Refusal` that a request would get whatever its tensors."""
-        with self._turn(request) as kernel:
+        with self._turn(name) as kernel:
             kernel.admit(self.job, client, request)
 
     @contextmanager
-    def _turn(self, request: Request) -> Iterator[RoundKernel]:
+    def _turn(self, name: str) -> Iterator[RoundKernel]:
         """The job advances outside the request's meter, since a commit's cost is shared."""
-        if (kernel := self.kernels.get(request.kernel)) is None:
-            raise Refusal(
-                "unknown", f"{request.kernel} is not active. {suggest(request.kernel, self.kernels)}"
-            )
+        if (kernel := self.kernels.get(name)) is None:
+            raise Refusal("unknown", f"no active round kernel takes {name}. {suggest(name, self.kernels)}")
         if not kernel.exclusive:
             yield kernel
             return

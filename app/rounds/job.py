@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ...config.settings import Settings
 from ..cost.ledger import Ledger
@@ -56,12 +56,13 @@ class Job:
         roster: Sequence[str] = (),
     ) -> None:
         self.settings, self.protocol, self.ledger = settings, protocol, ledger
-        self.selection, self.planner, self.clock = selection, planner, clock
+        self.selection, self._planner, self.clock = selection, planner, clock
         self.aggregator = aggregators(model, buffers=buffers, spill_dir=state_dir)
         self.store = stores(state_dir) if state_dir else None
         self.id, self.lock = uuid.uuid4().hex, threading.RLock()
         self.attempt: Attempt | None = None
         self.evaluation = WeightedMetrics()
+        self._last_evaluation: dict[str, Any] | None = None
         self.failures = 0
         """Failed attempts since the last commit."""
         self.paused: str | None = None
@@ -98,6 +99,26 @@ class Job:
             return "finished"
         return "paused" if self.paused else "running"
 
+    def status(self) -> dict[str, Any]:
+        """Where it stands. This takes no lock, so it answers during a commit."""
+        attempt, commit = self.attempt, self.commit
+        return {
+            "job": self.id,
+            "state": self.state,
+            "reason": self.paused,
+            "iteration": commit.iteration,
+            "iterations": self.settings.job.iterations,
+            "selected": len(attempt.selected) if attempt else 0,
+            "reported": len(attempt.reports.clients) if attempt else 0,
+            "seconds_left": attempt.seconds_left if attempt else None,
+            "failures": self.failures,
+            "metrics": commit.record.metrics,
+            "evaluation": self._evaluation_line() or self._last_evaluation,
+        }
+
+    def plan(self, iteration: int) -> dict[str, Any]:
+        return dict(self._planner(iteration))
+
     def open(self) -> Attempt:
         """The open attempt. If there is none, one starts with a fresh draw."""
         if self.attempt is None:
@@ -114,6 +135,11 @@ class Job:
         if self.attempt and client not in self.attempt.selected:
             self.attempt.offer([client])
         return self.open()
+
+    def leave(self, client: str) -> None:
+        """A client that hung up while it waited is not drawn until it is back."""
+        with self.lock:
+            self._presence.settle([client], reported=())
 
     def attempt_for(self, client: str) -> Attempt:
         """The open attempt, or a `Refusal` if no update is expected."""
@@ -194,9 +220,16 @@ class Job:
             logger.warning("iteration %d, attempt %d, failed: %s", attempt.iteration, attempt.number, error)
         if self.failures >= self._failure_limit:
             self.pause(f"iteration {attempt.iteration} failed {self.failures} times in a row: {error}")
+            logger.error("the job is paused after %d failures in a row", self.failures)
+
+    def _evaluation_line(self) -> dict[str, Any] | None:
+        clients, metrics = len(self.evaluation.clients), self.evaluation.means.copy()
+        return (
+            {"iteration": self.commit.iteration, "clients": clients, "metrics": metrics} if metrics else None
+        )
 
     def _close_evaluation(self) -> None:
-        evaluation, self.evaluation = self.evaluation, WeightedMetrics()
-        if self.store and evaluation.means:
-            line = {"iteration": self.commit.iteration, "clients": len(evaluation.clients)}
-            self.store.note(self.store.evaluations, line | {"metrics": evaluation.means})
+        line, self.evaluation = self._evaluation_line(), WeightedMetrics()
+        self._last_evaluation = line or self._last_evaluation
+        if self.store and line:
+            self.store.note(self.store.evaluations, line)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from ...config.options import Configurable
 from ..errors import Refusal
+from ..tensors.wire import size_limit
 from .messages import (
     Accepted,
     Assignment,
@@ -18,6 +19,7 @@ from .messages import (
 )
 
 if TYPE_CHECKING:
+    from .attempt import Attempt
     from .job import Job
 
 Role = Literal["client", "worker", "admin"]
@@ -27,10 +29,14 @@ class RoundKernel(Configurable, ABC):
     """Answers one kind of request. It does no I/O, and all that it remembers is in the job."""
 
     request: ClassVar[type[Request]]
-    roles: ClassVar[tuple[Role, ...]] = ("client",)
+    roles: ClassVar[tuple[Role, ...]] = ("client", "worker")
     """Who may call it."""
     exclusive: ClassVar[bool] = True
     """If True, it is called with the job's lock held, and the job moves on afterwards if it can."""
+
+    def most_bytes(self, job: "Job") -> int:
+        """The limit on a request's tensors, once encoded."""
+        return size_limit(job.aggregator.model)
 
     def admit(self, job: "Job", client: str, request: Any) -> None:
         """Raise a `Refusal` for what is plain without the tensors, so that they needn't be received."""
@@ -46,20 +52,20 @@ class StartJobKernel(RoundKernel):
     request = StartJob
 
     def handle(self, job: "Job", client: str, request: StartJob) -> Assignment:
-        about: dict[str, Any] = {"job": job.id, "protocol": job.settings.protocol.kind}
-        if job.state == "finished":
-            return Assignment(state="finished", iteration=job.commit.iteration, **about)
         attempt = job.check_in(client)
-        if attempt is None or not attempt.awaits(client):
-            return Assignment(state="wait", iteration=job.commit.iteration + 1, **about)
-        return Assignment(
-            state="train",
-            iteration=attempt.iteration,
-            plan=attempt.plan,
-            gradients=job.protocol.gradients,
-            seconds_left=attempt.seconds_left,
-            **about,
-        )
+        return Assignment(**about(job, attempt if attempt and attempt.awaits(client) else None))
+
+
+def about(job: "Job", attempt: "Attempt | None") -> dict[str, Any]:
+    """The fields of an assignment to `attempt`, or of one to wait."""
+    common = {"job": job.id, "protocol": job.settings.protocol.kind, "gradients": job.protocol.gradients}
+    if attempt:
+        timing = {"iteration": attempt.iteration, "seconds_left": attempt.seconds_left}
+        return {"state": "train", "plan": attempt.plan, **timing, **common}
+    if job.state == "finished":
+        last = job.commit.iteration
+        return {"state": "finished", "iteration": last, "plan": job.plan(last), **common}
+    return {"state": "wait", "iteration": job.commit.iteration + 1, **common}
 
 
 class GetModelKernel(RoundKernel):
@@ -92,7 +98,6 @@ class PushMetricsKernel(RoundKernel):
     """Takes a client's evaluation of the last commit."""
 
     request = PushMetrics
-    roles = ("client", "worker")
 
     def admit(self, job: "Job", client: str, request: PushMetrics) -> None:
         job.check_weight(request.weight)

@@ -89,3 +89,22 @@ class PushMetrics(Request):
     """That of the model that was evaluated."""
     weight: Weight = 1.0
     metrics: Metrics
+
+
+class Aggregate(Assignment):
+    """It has tensors when its state is `train`."""
+
+    tensors: Tensors = None
+
+
+class PullWeights(Request):
+    kernel = "pull_weights"
+    reply = Aggregate
+
+
+class PushWeights(Request):
+    kernel = "push_weights"
+    reply = Accepted
+
+    iteration: int
+    tensors: Tensors

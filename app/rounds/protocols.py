@@ -1,8 +1,11 @@
 """Protocols: which round kernels are active, and how an iteration runs."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 from ...config.options import Configurable
+from ...config.settings import Settings
+from ..errors import Problem
 from .attempt import Attempt
 
 
@@ -13,3 +16,16 @@ class Protocol(Configurable):
     attempt: ClassVar[type[Attempt]] = Attempt
     gradients: ClassVar[bool] = False
     """True if an update is a gradient, and not a model."""
+
+    def problems(self, settings: Settings) -> Iterator[Problem]:
+        """What in the other settings it can't work with."""
+        if self.gradients and settings.optimizer is None:
+            yield Problem(
+                ("protocol",), f"{settings.protocol.kind} needs an optimizer to apply the gradients"
+            )
+
+
+class ParameterServer(Protocol):
+    """Workers push gradients, which are averaged and applied by the optimizer."""
+
+    gradients = True

@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -7,7 +8,7 @@ from pydantic import Field
 
 from ...config.options import Options as BaseOptions
 from ..client.training import Plan, Update
-from ..tensors.model import Array, Model
+from ..tensors.model import Array, Model, writable_copy
 from .partitions import dirichlet
 from .task import Share, Task
 
@@ -42,6 +43,11 @@ class Digits(Task):
             if network.partial_fit(images[order], labels[order]).t_ == seen:
                 raise KeyboardInterrupt  # scikit-learn swallowed it
         return Update(model, weight=len(mine), metrics={"loss": network.loss_})
+
+    def gradient(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
+        """One step over the whole share, at a rate of 1, moves the model by its gradient."""
+        step = self.train(writable_copy(model), Plan(epochs=1, learning_rate=1, batch_size=10_000), share)
+        return replace(step, model={name: model[name] - step.model[name] for name in model})
 
     def evaluate(self, model: dict[str, Array]) -> Mapping[str, float]:
         _, images, _, labels = _data()

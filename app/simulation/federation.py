@@ -4,11 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..client.participant import Participant, Steps
+from ..client.participant import Participant, Steps, refinement
+from ..client.training import Train
 from ..errors import CommitError, Refusal
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.hooks import FakeClock
-from ..rounds.messages import Request, StartJob
+from ..rounds.messages import PullWeights, Request, StartJob
 from ..state.commit import Commit
 
 logger = logging.getLogger("kernelyard")
@@ -47,7 +48,9 @@ class Turn:
         return True
 
 
-def iterate(dispatcher: Dispatcher, clock: FakeClock, participants: Participants) -> Commit:
+def iterate(
+    dispatcher: Dispatcher, clock: FakeClock, participants: Participants, worker: Train | None
+) -> Commit:
     """Try the next iteration until it commits. Too many failures in a row raise a `CommitError`."""
     job, before = dispatcher.job, dispatcher.job.commit
     while job.commit is before:
@@ -57,6 +60,8 @@ def iterate(dispatcher: Dispatcher, clock: FakeClock, participants: Participants
         if not attempt.selected:
             raise CommitError(f"the selection chose nobody for iteration {attempt.iteration}")
         turns = [Turn(dispatcher, client, _visit(participants, client)) for client in attempt.selected]
+        if worker and "pull_weights" in dispatcher.kernels:
+            turns.append(Turn(dispatcher, "worker", _refine(worker)))
         while job.attempt is attempt and job.state == "running":
             if not sum(turn.proceed() for turn in turns):
                 clock.advance(attempt.seconds_left + 1e-6)
@@ -69,3 +74,9 @@ def _visit(participants: Participants, client: str) -> Steps[None]:
     assignment: Any = yield StartJob()
     if assignment.state == "train" and (participant := participants(client)):
         yield from participant.turn(assignment)
+
+
+def _refine(worker: Train) -> Steps[None]:
+    aggregate: Any = yield PullWeights()
+    if aggregate.state == "train":
+        yield from refinement(worker, aggregate)

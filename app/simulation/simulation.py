@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +19,9 @@ from ..rounds.hooks import FakeClock
 from ..rounds.job import Job
 from ..state.durable import explained
 from ..tensors.files import read_model
-from ..tensors.model import Array, Model
+from ..tensors.model import Model
 from .federation import Turn, iterate
-from .task import Task, blamed, trainer
+from .task import Task, blamed, evaluator, trainer
 
 OnProgress = Callable[[int, dict[str, float]], object]
 
@@ -74,13 +73,14 @@ class Simulation:
             Path(state_dir) if state_dir else _new_folder(Path("runs").absolute(), type(self.task).__name__)
         )
         clock, roster = FakeClock(), list(self._indices)
+        worker = trainer(self.task, 0, len(roster), self.settings.job.seed, refine=True)
         with self._jobs(
             self.first_model, state_dir=self.state_dir, buffers=self.task.buffers, roster=roster, clock=clock
         ) as job:
             dispatcher, start = self._dispatchers(job), job.commit.iteration
             on_progress(start, metrics := self._evaluate(dispatcher))
             while job.state != "finished":
-                commit = iterate(dispatcher, clock, lambda client: self._participant(job, client))
+                commit = iterate(dispatcher, clock, lambda client: self._participant(job, client), worker)
                 on_progress(commit.iteration, metrics := self._evaluate(dispatcher))
             assert job.store
             path, costs = job.store.model_path(job.commit.iteration), job.ledger
@@ -104,12 +104,8 @@ class Simulation:
         return Participant(trainer(self.task, self._indices[client], len(self._indices), seed))
 
     def _evaluate(self, dispatcher: Dispatcher) -> dict[str, float]:
-        def evaluate(model: dict[str, Array], plan: Plan) -> Any:
-            with blamed(f"{type(self.task).__name__}.evaluate"):
-                return self.task.evaluate(model)
-
         job = dispatcher.job
-        steps = evaluation(evaluate, job.commit.model, job.commit.iteration, Plan())
+        steps = evaluation(evaluator(self.task), job.commit.model, job.commit.iteration, Plan())
         Turn(dispatcher, "evaluator", steps).proceed()
         return dict(job.evaluation.means)
 

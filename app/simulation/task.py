@@ -1,7 +1,7 @@
 """The interface that users implement to have their own model trained."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,15 +50,32 @@ class Task(Configurable, ABC):
         """Metrics on held-out data."""
         return {}
 
+    def gradient(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
+        """Under `protocol: parameter_server`, in place of `train`. Buffers still hold their new values."""
+        raise TaskError(f"this protocol wants gradients, and {type(self).__name__} has no `gradient` method")
 
-def trainer(task: Task, index: int, count: int, seed: int) -> Train:
-    """The training function of one client."""
+    def refine(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
+        """Under `protocol: hybrid`, the worker's training on the aggregate."""
+        return self.train(model, plan, share)
+
+
+def trainer(task: Task, index: int, count: int, seed: int, refine: bool = False) -> Train:
+    """The training function of one client, or of a worker."""
 
     def train(model: dict[str, Array], plan: Plan) -> Update:
-        with blamed(f"{type(task).__name__}.train"):
-            return task.train(model, plan, Share(index, count, seed, plan.iteration))
+        method = task.refine if refine else task.gradient if plan.gradients else task.train
+        with blamed(f"{type(task).__name__}.{method.__name__}"):
+            return method(model, plan, Share(index, count, seed, plan.iteration))
 
     return train
+
+
+def evaluator(task: Task) -> Callable[[dict[str, Array], Plan], Mapping[str, float]]:
+    def evaluate(model: dict[str, Array], plan: Plan) -> Mapping[str, float]:
+        with blamed(f"{type(task).__name__}.evaluate"):
+            return task.evaluate(model)
+
+    return evaluate
 
 
 @contextmanager

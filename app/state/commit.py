@@ -6,8 +6,8 @@ from functools import cached_property
 
 from pydantic import BaseModel
 
-from ..tensors.files import encode
 from ..tensors.model import Array, Model
+from ..tensors.wire import encode
 
 
 class Published(Mapping[str, Array]):
@@ -17,7 +17,7 @@ class Published(Mapping[str, Array]):
         self._model = model
 
     @cached_property
-    def encoded(self) -> bytes:
+    def encoded(self) -> list[memoryview]:
         return encode(self._model)
 
     def __getitem__(self, name: str) -> Array:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 from ..errors import StateError
 
 
-def write_file(path: Path, data: bytes, mode: str = "wb") -> None:
+def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: str = "wb") -> None:
     with path.open(mode) as file:
-        file.write(data)
+        file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
 
@@ -52,4 +52,4 @@ class Journal:
             file.seek(max(0, file.tell() - 1))
             if file.read(1) not in (b"", b"\n"):
                 file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
-        write_file(self.path, json.dumps(value).encode() + b"\n", "ab")
+        write_file(self.path, [json.dumps(value).encode() + b"\n"], "ab")

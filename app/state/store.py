@@ -12,8 +12,9 @@ from pydantic import BaseModel, ValidationError
 
 from ...config.settings import Settings
 from ..errors import StateError, TensorError
-from ..tensors.files import encode, read_model
+from ..tensors.files import read_model
 from ..tensors.model import Model, Signature, specs_of
+from ..tensors.wire import encode
 from .commit import Commit, Published, Record
 from .durable import Journal, explained, sync_folder, write_file
 
@@ -91,7 +92,7 @@ class Store:
             draft.mkdir(exist_ok=True)
             write_file(draft / "model.safetensors", commit.model.encoded)
             write_file(draft / "optimizer.safetensors", encode(optimizer_state))
-            write_file(draft / "commit.json", manifest.model_dump_json().encode())
+            write_file(draft / "commit.json", [manifest.model_dump_json().encode()])
             sync_folder(draft)
             draft.rename(final)
             undo.callback(final.rename, draft)

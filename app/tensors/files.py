@@ -1,28 +1,16 @@
-"""Models as safetensors files."""
+"""Reads safetensors files."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from ..errors import TensorError
-from .model import Array, Model, dtype_of
+from .model import Array, dtype_of
 from .spec import TensorSpec
-
-DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
-    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
-    for kind, widths in {"float": (16, 32, 64), "int": (8, 16, 32, 64), "uint": (8, 16, 32, 64)}.items()
-    for bits in widths
-}
-
-
-def encode(model: Model) -> bytes:
-    # The library reads each array from its first address, whatever its strides.
-    return save({name: np.asarray(array, order="C") for name, array in model.items()})
+from .wire import DTYPES
 
 
 def read_specs(path: Path) -> list[TensorSpec]:

@@ -13,9 +13,9 @@ from ..cost.measurements import CostContext
 from ..errors import KernelyardError, Refusal
 from ..rounds.messages import Request
 from ..simulation.task import Share
-from ..tensors.files import encode
 from ..tensors.model import Array, Signature, as_model, dtype_of, specs_of, writable_copy
 from ..tensors.spec import FLOATS
+from ..tensors.wire import encode
 from .federation import Federation
 
 KIND = "under_test"

@@ -35,7 +35,7 @@ class Federation:
         """The last commit."""
         return self.job.commit.model
 
-    def iterate(self, clients: Mapping[str, Train | Update | None]) -> Commit:
+    def iterate(self, clients: Mapping[str, Train | Update | None], worker: Train | None = None) -> Commit:
         """Run an iteration. Each client is a training function, a ready update, or None to stay silent."""
 
         def participant(name: str) -> Participant | None:
@@ -45,7 +45,7 @@ class Federation:
             return Participant(client) if client else None
 
         self.job.roster = list(clients)
-        return iterate(self._dispatcher, self.clock, participant)
+        return iterate(self._dispatcher, self.clock, participant, worker)
 
     def call(self, client: str, request: Request) -> Any:
         """Send one request, as the transport would. A refusal is raised."""

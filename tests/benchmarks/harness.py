@@ -90,9 +90,9 @@ def median_time(work, prepare=lambda: (), budget=2.0):
     return statistics.median(times[1:])
 
 
-def peak_megabytes():
-    """Of this process. Linux hands `ru_maxrss` down from the parent, so it is read from /proc there."""
-    status = Path("/proc/self/status")
+def peak_megabytes(process="self"):
+    """Linux hands `ru_maxrss` down from the parent, so it is read from /proc there."""
+    status = Path(f"/proc/{process}/status")
     if status.exists():
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

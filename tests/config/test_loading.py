@@ -101,6 +101,10 @@ def test_a_file_as_people_save_it_reads_the_same(load, encode):
     assert load(encode(text)) == load(text)
 
 
+def test_a_flag_for_a_path_is_text_even_when_it_looks_like_a_number(load):
+    assert load(set=["job.state_dir=1E234"]).job.state_dir.name == "1E234"
+
+
 def test_merge_keys_work_and_own_keys_win(load):
     rounds = load("x-base: &base {clients: 4, quorum: 2}\nrounds:\n  quorum: 3\n  <<: *base\n").rounds
     assert (rounds.clients, rounds.quorum) == (4, 3)

@@ -121,7 +121,7 @@ for fatal in range(100):
             steps = iter(range(fatal))
 
             def step(frame, event, call):
-                writes = ("open", "write", "flush", "fsync", "mkdir", "rename", "unlink", "rmdir")
+                writes = ("open", "writelines", "flush", "fsync", "mkdir", "rename", "unlink", "rmdir")
                 if event == "c_call" and call.__name__ in writes and next(steps, None) is None:
                     os.kill(os.getpid(), 9)
 

@@ -11,6 +11,8 @@ EXAMPLES = {
     "start_job": messages.StartJob(),
     "get_model": messages.GetModel(),
     "update_model": messages.UpdateModel(iteration=1, tensors={}),
+    "pull_weights": messages.PullWeights(),
+    "push_weights": messages.PushWeights(iteration=1, tensors={}),
     "push_metrics": messages.PushMetrics(iteration=0, metrics={"loss": 1}),
 }
 CONTRACTS = [getattr(testing, name) for name in testing.__all__ if name.endswith("Contract")]

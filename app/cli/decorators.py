@@ -1,0 +1,83 @@
+"""The arguments and flags that commands share."""
+
+import json
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from ..errors import KernelyardError, SettingsError
+
+if TYPE_CHECKING:
+    from .output import Report
+
+Command = Callable[..., Any]
+
+
+def _configs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    from ...config.loading import PRESETS
+
+    presets = [CompletionItem(name) for name in PRESETS if typed and name.startswith(typed)]
+    return presets if presets and not any(Path().glob(f"{typed}*")) else [CompletionItem(typed, type="file")]
+
+
+def _keys(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    from ...config.options import keys_at
+    from ...config.settings import Settings
+
+    section, dot, _ = typed.rpartition(".")
+    keys = (section + dot + key for key in keys_at(Settings, tuple(section.split("."))))
+    return [key for key in keys if key.startswith(typed)]
+
+
+def configured(required: bool = True) -> Callable[[Command], Command]:
+    """Turns CONFIG and --set into the command's first argument, a checked container."""
+
+    def decorate(command: Command) -> Command:
+        @click.argument("config", nargs=-1, required=required, shell_complete=_configs)
+        @click.option(
+            "--set",
+            "assignments",
+            multiple=True,
+            metavar="KEY=VALUE",
+            shell_complete=_keys,
+            help="As in rounds.clients=20.",
+        )
+        @wraps(command)
+        def with_container(config: tuple[str, ...], assignments: tuple[str, ...], **flags: Any) -> Any:
+            from ...containers.container import build_container, load_settings
+
+            files = [name for name in config if not name.endswith(".safetensors")]
+            models = [f"job.model={name}" for name in config if name not in files]
+            return command(build_container(load_settings(*files, set=[*models, *assignments])), **flags)
+
+        return with_container
+
+    return decorate
+
+
+def reporting(command: "Callable[..., Report]") -> Command:
+    """Prints the command's report, for people or as JSON."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Put only JSON on standard output.")
+    @wraps(command)
+    def with_report(as_json: bool, **flags: Any) -> None:
+        from .output import console, only_stderr
+
+        if not as_json:
+            return console().print(command(**flags).view)
+        try:
+            with only_stderr():
+                data = command(**flags).data
+        except KernelyardError as error:
+            problems = (
+                [vars(problem) for problem in error.problems] if isinstance(error, SettingsError) else []
+            )
+            click.echo(json.dumps({"error": str(error), "problems": problems}, indent=2))
+            raise
+        return click.echo(json.dumps(data, indent=2, default=str))
+
+    return with_report

@@ -1,0 +1,82 @@
+"""`kernelyard serve`."""
+
+import logging
+import resource
+import socket
+import ssl
+from contextlib import suppress
+from ipaddress import ip_address
+
+import uvicorn
+
+from ...config.settings import ServerSettings
+from ...containers.container import Container
+from ..errors import Problem, SettingsError
+from ..service.service import Service
+from .output import console, figures, logged
+from .run import wiring
+
+logger = logging.getLogger("kernelyard")
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        assert isinstance(self.config.app, Service)
+        self.config.app.drain()
+        await super().shutdown(sockets)
+
+
+def serve(container: Container) -> None:
+    settings, screen = container.checked(), console(stderr=True)
+    with suppress(ValueError):  # each client holds a connection, and the soft limit is often 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with logged(screen), container.service() as service, _listen(settings.server) as listener:
+        config = _config(service, settings.server)
+        host, port = listener.getsockname()[:2]
+        if not ip_address(host).is_loopback and not (settings.server.tls and settings.server.auth == "token"):
+            logger.warning("other machines can reach this server: give it server.tls and server.auth: token")
+        url = f"{'https' if settings.server.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        screen.print(wiring(container), f"\nServing iteration {service.job.commit.iteration} at {url}")
+        shown = [service.job.commit.iteration]
+
+        def show() -> None:
+            if (record := service.job.commit.record).iteration > shown[0]:
+                shown[0] = record.iteration
+                done = f"iteration {record.iteration}/{settings.job.iterations}"
+                screen.print(f"{done}  {len(record.clients)} clients  {figures(record.metrics)}")
+
+        service.job.watchers.append(show)
+        _Server(config).run([listener])
+
+
+def _listen(server: ServerSettings) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in server.host else socket.AF_INET
+        listener = socket.create_server((server.host, server.port), family=family, backlog=4096)
+    except OSError as error:
+        raise SettingsError([Problem(("server",), f"can't listen: {error.strerror}")]) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _config(service: Service, server: ServerSettings) -> uvicorn.Config:
+    tls = server.tls
+    config = uvicorn.Config(
+        service,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=10,
+        ssl_certfile=tls.cert if tls else None,
+        ssl_keyfile=tls.key if tls else None,
+        ssl_ca_certs=str(tls.client_ca) if tls and tls.client_ca else None,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.client_ca else ssl.CERT_NONE,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise SettingsError([Problem(("server", "tls"), f"can't load {tls}: {error}")]) from None
+    return config

@@ -1,0 +1,68 @@
+"""Takes part in a served job."""
+
+from contextlib import closing
+from functools import partial
+from typing import Any, TypeVar
+
+from ..errors import Refusal
+from ..rounds.messages import GetModel, PullWeights, StartJob
+from ..tensors.model import Array
+from .connection import Connection, File
+from .participant import Participant, Steps, evaluation, plan_of, refinement
+from .training import Evaluate, Train
+
+T = TypeVar("T")
+
+
+class Client:
+    """A server that is away, or a transfer that is cut, is tried again for up to `patience` seconds.
+
+    An `https` server is verified against `ca`, or else the system's authorities. `cert` and `key`
+    are the client's own certificate, for a server that asks for one.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        client_id: str | None = None,
+        token: str | None = None,
+        *,
+        patience: float = 600.0,
+        ca: File = None,
+        cert: File = None,
+        key: File = None,
+    ) -> None:
+        self.connect = partial(Connection, url, client_id, token, patience, ca, cert, key)
+
+    def run(self, train: Train, evaluate: Evaluate | None = None) -> dict[str, Array]:
+        """Train whenever selected, until the job ends, and return the final model.
+
+        `evaluate` is given each model before it is trained on, and the final one.
+        """
+        participant = Participant(train, evaluate)
+        with closing(self.connect()) as connection:
+            while (assignment := connection.call(StartJob())).state != "finished":
+                _drive(connection, participant.turn(assignment))
+            final = connection.call(GetModel())
+            _drive(connection, evaluation(evaluate, final.tensors, final.iteration, plan_of(assignment)))
+            return dict(final.tensors)
+
+    def refine(self, train: Train) -> dict[str, Array]:
+        """As the worker of `protocol: hybrid`, train on each aggregate, and return the final model."""
+        with closing(self.connect()) as connection:
+            while (aggregate := connection.call(PullWeights())).state != "finished":
+                _drive(connection, refinement(train, aggregate))
+            return dict(connection.call(GetModel()).tensors)
+
+
+def _drive(connection: Connection, steps: Steps[None]) -> None:
+    resume: Any = partial(next, steps)
+    while True:
+        try:
+            request = resume()
+        except StopIteration:
+            return
+        try:
+            resume = partial(steps.send, connection.call(request))
+        except Refusal as refusal:
+            resume = partial(steps.throw, refusal)

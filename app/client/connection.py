@@ -1,0 +1,140 @@
+"""Sends requests over HTTP, and sends them again while the server is away."""
+
+import json
+import logging
+import os
+import random
+import ssl
+import time
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import urllib3
+
+from ..errors import ConnectionFailed, Refusal, TensorError
+from ..rounds.messages import Reply, Request
+from ..tensors.wire import decode, encode
+from .http import CLIENT, MESSAGE, TENSORS, checked_id
+from .progress import tracked
+
+logger = logging.getLogger("kernelyard")
+
+File = str | os.PathLike[str] | None
+
+_WAIT = 20
+_PASSING = (408, 429, 500, 502, 503, 504)
+
+
+class Connection:
+    def __init__(
+        self,
+        url: str,
+        client_id: str | None,
+        token: str | None,
+        patience: float,
+        ca: File,
+        cert: File,
+        key: File,
+    ) -> None:
+        self.url, self._patience = url.rstrip("/"), patience
+        self._headers = {CLIENT: quote(checked_id(client_id))} if client_id is not None else {}
+        if token:
+            if not (token.strip().isascii() and token.strip().isprintable()):
+                raise ConnectionFailed("the token holds characters that no token has")
+            self._headers["Authorization"] = f"Bearer {token.strip()}"
+        try:
+            address = urllib3.util.parse_url(self.url)
+            if address.scheme not in ("http", "https") or (address.scheme == "http" and (ca or cert)):
+                raise ValueError("it should start with https://" + ("" if ca or cert else " or http://"))
+            tls = {"ssl_context": _tls(ca, cert, key)} if address.scheme == "https" else {}
+            timeout = urllib3.Timeout(connect=30, read=_WAIT + 100)
+            self._pool = urllib3.connection_from_url(self.url, timeout=timeout, retries=False, **tls)
+        except (OSError, ValueError) as error:
+            raise ConnectionFailed(f"can't connect to {url}: {error}") from error
+        self._prefix = address.path or ""
+
+    def call(self, request: Request) -> Any:
+        """The reply, once it is no longer pending. A refusal is raised."""
+        while (reply := self._persistently(request)).pending:
+            pass
+        return reply
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _persistently(self, request: Request) -> Reply:
+        pause, give_up = 0.05, None
+        while True:
+            try:
+                return self._once(request)
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                if _is_distrust(error):
+                    raise ConnectionFailed(f"TLS with {self.url} failed: {error}") from error
+                if give_up is None:
+                    give_up = time.monotonic() + self._patience
+                    logger.info("%s did not answer %s, trying again: %s", self.url, request.kernel, error)
+                if (left := give_up - time.monotonic()) <= 0:
+                    raise ConnectionFailed(
+                        f"gave up on {self.url} after {self._patience:g}s: {error}"
+                    ) from error
+            time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
+            pause = min(2 * pause, 5)
+
+    def _once(self, request: Request) -> Reply:
+        message = json.dumps(request.model_dump(mode="json"))
+        body: Any = message
+        headers = self._headers | {"Content-Type": "application/json"}
+        if (tensors := getattr(request, "tensors", None)) is not None:
+            size = sum(map(len, pieces := encode(tensors)))
+            body = tracked(pieces, "sending", size)
+            headers |= {"Content-Type": TENSORS, "Content-Length": str(size), MESSAGE: message}
+        path = f"{self._prefix}/v1/{quote(request.kernel)}?wait={_WAIT}"
+        response: Any = self._pool.urlopen("POST", path, body, headers, redirect=False, preload_content=False)
+        try:
+            if response.status != 200:
+                raise self._failure(response)
+            if MESSAGE not in response.headers:
+                return request.reply.model_validate_json(response.read())
+            fields = json.loads(response.headers[MESSAGE])
+            return request.reply.model_validate(fields | {"tensors": decode(_download(response))})
+        except (ValueError, TensorError) as error:
+            raise ConnectionFailed(f"{self.url} gave a reply that can't be read: {error}") from error
+        finally:
+            if not response.isclosed():
+                response.close()
+            response.release_conn()
+
+    def _failure(self, response: Any) -> Exception:
+        text = response.read(65536)
+        if response.status in _PASSING:
+            return ConnectionError(f"status {response.status}: {text[:300]!r}")
+        try:
+            about = json.loads(text)
+            return Refusal(about["code"], about["message"], about["retry_after"])
+        except (ValueError, LookupError, TypeError):
+            return ConnectionFailed(
+                f"{self.url} is no Kernelyard service: status {response.status}, {text[:200]!r}"
+            )
+
+
+def _download(response: Any) -> Any:
+    if "Content-Length" not in response.headers or "Content-Encoding" in response.headers:
+        return bytearray(response.read())  # a proxy has recoded it
+    data, filled = np.empty(int(response.headers["Content-Length"]), np.uint8).data, 0
+    for piece in tracked(response.stream(1 << 20), "receiving", len(data)):
+        data[filled : (filled := filled + len(piece))] = piece
+    return data
+
+
+def _tls(ca: File, cert: File, key: File) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=ca)
+    if cert:
+        context.load_cert_chain(cert, key)
+    return context
+
+
+def _is_distrust(error: Exception) -> bool:
+    """A certificate or a handshake that was refused, which waiting won't mend."""
+    cut = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
+    return any(isinstance(reason, ssl.SSLError) and not isinstance(reason, cut) for reason in error.args)

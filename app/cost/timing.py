@@ -1,0 +1,58 @@
+"""Costs in HTTP: the Server-Timing header, and middleware for a host's own routes."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from .ledger import Ledger
+from .measurements import CostContext
+
+App = Callable[[Any, Any, Any], Awaitable[None]]
+
+
+def server_timing(costs: Mapping[str, float], ledger: Ledger, total: float | None = None) -> str:
+    """Times are in milliseconds. The header has no other unit, so other costs are descriptions."""
+    parts = [
+        re.sub(r"[^A-Za-z0-9_.-]", "_", kind)
+        + (f";dur={cost * 1000:.3f}" if kind in ledger.times else f";desc={cost:.15g}")
+        for kind, cost in costs.items()
+    ]
+    return ", ".join(parts if total is None else [*parts, f"total;dur={total * 1000:.3f}"])
+
+
+class CostMiddleware:
+    """Measures every request of an ASGI app, and charges it to its route's template.
+
+    A route may run on any thread, so `cpu` is the whole process's while the request lasts.
+    """
+
+    def __init__(self, app: App, ledger: Ledger, client_of: Callable[[Any], str] = lambda scope: "") -> None:
+        self._app, self.ledger, self._client_of = app, ledger, client_of
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        context = CostContext(cpu_clock=time.process_time)
+        meter = self.ledger.meter(context)
+
+        async def counted_receive() -> Any:
+            event = await receive()
+            context.bytes += len(event.get("body", b""))
+            return event
+
+        async def counted_send(event: Any) -> None:
+            context.bytes += len(event.get("body", b""))
+            if event["type"] == "http.response.start":
+                timing = b"server-timing", server_timing(meter.totals(), self.ledger).encode()
+                event = event | {"headers": [*event.get("headers", ()), timing]}
+            await send(event)
+
+        try:
+            return await self._app(scope, counted_receive, counted_send)
+        finally:
+            context.kernel, context.client = (
+                getattr(scope.get("route"), "path", "other"),
+                self._client_of(scope),
+            )
+            self.ledger.charge(context, meter.totals())

@@ -1,0 +1,1 @@
+"""The job on the network: an ASGI app over the round kernels."""

@@ -1,0 +1,110 @@
+"""Receives request bodies, within limits of size, time and memory."""
+
+import asyncio
+import tempfile
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from starlette.requests import Request
+
+from ..errors import Refusal
+from ..state.durable import explained
+from .engine import Engine
+
+MOST_JSON = 1 << 20
+MOST_UPLOADS = 4
+"""At once, from one client."""
+SMALL = 1 << 18
+"""A server's own buffer for a connection holds this much, so rationing such a body would save nothing."""
+
+_PLACES = 4
+_PLACE_WAIT = 1.0
+
+
+def declared_size(request: Request, limit: int) -> int:
+    """The most that the body may hold. It is refused unread if it says that it holds more."""
+    declared = request.headers.get("Content-Length")
+    if declared is None:
+        return limit
+    if not (declared.isascii() and declared.isdecimal()):
+        raise Refusal("malformed", "Content-Length is not a number")
+    if len(declared) > 20 or int(declared) > limit:
+        raise _too_large(limit)
+    return int(declared)
+
+
+class Bodies:
+    """A few large uploads at a time go to memory. One that has to wait goes to disk, and is not starved."""
+
+    def __init__(self, engine: Engine, folder: Path, stall: float) -> None:
+        self._engine, self._folder, self._stall = engine, folder, stall
+        self._places = asyncio.Semaphore(_PLACES)
+        self._uploading: Counter[str] = Counter()
+
+    async def small(self, request: Request) -> bytes:
+        return b"".join([piece async for piece in self._pieces(request, declared_size(request, MOST_JSON))])
+
+    @asynccontextmanager
+    async def large(self, request: Request, client: str, size: int) -> AsyncIterator[Any]:
+        """A buffer that holds the body, for as long as the block lasts."""
+        if self._uploading[client] >= MOST_UPLOADS:
+            raise Refusal("busy", f"{client} already has {MOST_UPLOADS} uploads under way", 1)
+        async with AsyncExitStack() as stack:
+            self._uploading[client] += 1
+            stack.callback(self._finished, client)
+            if size <= SMALL or await self._take_place(stack):
+                yield await self._to_memory(request, size)
+            else:
+                yield await self._to_disk(request, size)
+
+    def _finished(self, client: str) -> None:
+        self._uploading[client] -= 1
+        if not self._uploading[client]:
+            del self._uploading[client]
+
+    async def _take_place(self, stack: AsyncExitStack) -> bool:
+        try:
+            async with asyncio.timeout(_PLACE_WAIT):
+                await stack.enter_async_context(self._places)
+        except TimeoutError:
+            return False
+        return True
+
+    async def _to_memory(self, request: Request, size: int) -> Any:
+        data, filled = np.empty(size, np.uint8).data, 0
+        async for piece in self._pieces(request, size):
+            data[filled : (filled := filled + len(piece))] = piece
+        return data[:filled]
+
+    async def _to_disk(self, request: Request, size: int) -> Any:
+        run = self._engine.run
+        with (
+            explained("hold an upload on disk"),
+            await run(lambda: tempfile.TemporaryFile(dir=self._folder)) as file,
+        ):
+            async for piece in self._pieces(request, size):
+                await run(file.write, piece)
+            return await run(np.memmap, file, np.uint8, "r") if file.tell() else b""
+
+    async def _pieces(self, request: Request, limit: int) -> AsyncIterator[bytes]:
+        more, left = True, limit
+        while more:
+            try:
+                async with asyncio.timeout(self._stall):
+                    event = await request.receive()
+            except TimeoutError:
+                raise Refusal("stalled", f"nothing of the body came for {self._stall:g}s") from None
+            if event["type"] != "http.request":
+                raise Refusal("malformed", "the body was cut short")
+            piece, more = event.get("body", b""), event.get("more_body", False)
+            if (left := left - len(piece)) < 0:
+                raise _too_large(limit)
+            yield piece
+
+
+def _too_large(limit: int) -> Refusal:
+    return Refusal("too_large", f"the body is larger than the limit of {limit:,} bytes")

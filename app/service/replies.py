@@ -1,0 +1,71 @@
+"""Replies and refusals as HTTP responses."""
+
+import json
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ..client.http import MESSAGE, STATUSES, TENSORS
+from ..errors import Refusal
+from ..rounds.messages import Reply
+from ..state.commit import Published
+from ..tensors.wire import encode
+from .identity import Identity
+
+_PIECE = 1 << 18  # what a slow reader's connection may have to buffer
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    identity: Identity
+    costs: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Route:
+    """With no `roles`, anyone may call it."""
+
+    method: str
+    roles: tuple[str, ...]
+    handle: Callable[[Call], Awaitable[Response]]
+    summary: str
+
+
+class Tensors(Response):
+    def __init__(self, pieces: list[memoryview], message: str) -> None:
+        super().__init__(None, 200, {MESSAGE: message, "Content-Length": str(sum(map(len, pieces)))}, TENSORS)
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        for piece in self._pieces:
+            for start in range(0, len(piece), _PIECE):
+                await send(
+                    {"type": "http.response.body", "body": piece[start : start + _PIECE], "more_body": True}
+                )
+        await send({"type": "http.response.body", "body": b""})
+
+
+def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(json.dumps(value), status, headers, "application/json")
+
+
+def reply_response(reply: Reply) -> Response:
+    if (tensors := getattr(reply, "tensors", None)) is None:
+        return Response(reply.model_dump_json(), media_type="application/json")
+    pieces = tensors.encoded if isinstance(tensors, Published) else encode(tensors)
+    return Tensors(pieces, json.dumps(reply.model_dump(mode="json")))
+
+
+def refusal_response(refusal: Refusal) -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if refusal.code == "unauthorized" else {}
+    if refusal.retry_after is not None:
+        headers["Retry-After"] = str(math.ceil(refusal.retry_after))
+    body = {"code": refusal.code, "message": refusal.message, "retry_after": refusal.retry_after}
+    return as_json(body, STATUSES.get(refusal.code, 400), headers)

@@ -1,0 +1,102 @@
+"""Safetensors bytes that share memory with their arrays.
+
+The library copies a model on the way in and out, and holds the GIL while it does, which would
+stall a host's event loop. The tests check both directions against it.
+"""
+
+import json
+import math
+from itertools import groupby
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import from_json
+from typing_extensions import TypedDict
+
+from ..errors import TensorError
+from .model import Array, Model, dtype_of, name_of
+
+DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind, widths in {"float": (16, 32, 64), "int": (8, 16, 32, 64), "uint": (8, 16, 32, 64)}.items()
+    for bits in widths
+}
+_CODES = {name: code for code, name in DTYPES.items()}
+_SMALL = 1 << 17
+_PIECE = 1 << 20
+
+_Count = Annotated[int, Field(ge=0, lt=2**48, strict=True)]
+
+
+class _Tensor(TypedDict):
+    dtype: str
+    shape: Annotated[list[_Count], Field(max_length=32)]
+    data_offsets: tuple[_Count, _Count]
+
+
+_HEADER = TypeAdapter(dict[str, _Tensor])
+
+
+def encode(model: Model) -> list[memoryview]:
+    """The file, in pieces of at most 1 MiB. The same tensors give the same bytes in any order."""
+    header, parts, offset = {}, [], 0
+    for name, array in sorted(model.items(), key=lambda item: (-item[1].itemsize, item[0])):
+        span = offset, (offset := offset + array.nbytes)
+        header[name] = {"dtype": _CODES[name_of(array.dtype)], "shape": array.shape, "data_offsets": span}
+        parts.append(array.ravel().view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    joined: list[memoryview] = []
+    parts.insert(0, memoryview(len(text).to_bytes(8, "little") + text))
+    for small, run in groupby(parts, lambda part: len(part) < _SMALL):
+        alike = list(run)
+        joined += [memoryview(b"".join(alike))] if small else alike
+    return [part[start : start + _PIECE] for part in joined for start in range(0, len(part), _PIECE)]
+
+
+def size_limit(model: Model) -> int:
+    """More bytes than any honest encoding of these tensors takes."""
+    return 65536 + sum(array.nbytes + 6 * len(name) + 256 for name, array in model.items())
+
+
+def decode(data: Any) -> dict[str, Array]:
+    """Views into a buffer that holds a whole file."""
+    raw = np.frombuffer(data, np.uint8)
+    start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
+    if start > min(len(raw), 100_000_000):
+        raise _malformed("its header is cut short or too long")
+    body, model, reached = raw[start:], {}, 0
+    for name, tensor in sorted(
+        _header(raw[8:start].tobytes()).items(), key=lambda item: item[1]["data_offsets"]
+    ):
+        if tensor["dtype"] not in DTYPES:
+            raise TensorError(f"tensor {name!r:.200} is {tensor['dtype']!r:.20}, which is not supported")
+        dtype, shape = dtype_of(DTYPES[tensor["dtype"]]), tensor["shape"]
+        span = reached, (reached := reached + math.prod(shape) * dtype.itemsize)
+        if span != tensor["data_offsets"] or math.prod(filter(None, shape)) >= 2**48:
+            raise _malformed(f"the offsets of tensor {name!r:.200} don't fit its shape")
+        if reached > len(body):
+            raise _malformed(f"it is cut short in tensor {name!r:.200}")
+        array = body[slice(*span)].view(dtype).reshape(shape)
+        model[name] = array if array.flags.aligned else array.copy()
+    if reached != len(body):
+        raise _malformed(f"{len(body) - reached} bytes follow its last tensor")
+    return model
+
+
+def _header(text: bytes) -> dict[str, _Tensor]:
+    try:
+        header = from_json(text)
+        if isinstance(header, dict):
+            header.pop("__metadata__", None)
+        return _HEADER.validate_python(header)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _malformed(f"{'.'.join(map(str, first['loc'])):.200}: {first['msg']}") from None
+    except ValueError as error:
+        raise _malformed(f"its header is not JSON: {error}") from None
+
+
+def _malformed(reason: str) -> TensorError:
+    return TensorError(f"this is not a safetensors file, as {reason}")

@@ -1,0 +1,1 @@
+"""A team's own service, which happens to be called `app` too."""

@@ -1,0 +1,2 @@
+job: {task: digits, iterations: 25, state_dir: state}
+rounds: {clients: 3}

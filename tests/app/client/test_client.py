@@ -1,0 +1,99 @@
+import asyncio
+import io
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import kernelyard as ky
+from kernelyard.app.client.progress import tracked
+
+MODEL = {"w": np.zeros(200_000, "float32"), "h": np.zeros(2, "bfloat16")}
+ONE = {"rounds": {"clients": 1}, "job": {"iterations": 2}, "server": {"auth": "none"}}
+
+
+def step(model, plan):
+    return ky.Update({name: array + array.dtype.type(1) for name, array in model.items()})
+
+
+def test_evaluations_are_combined_by_weight(served):
+    service = served(MODEL, **ONE | {"rounds": {"clients": 2}})
+
+    def run(weight):
+        evaluate = lambda model, plan: ky.Evaluation({"loss": model["w"][0] * weight}, weight)  # noqa: E731
+        return ky.Client(service.url, f"é/{weight}").run(step, evaluate)
+
+    with ThreadPoolExecutor() as pool:
+        assert [final["h"].tolist() for final in pool.map(run, (1, 3))] == [[2, 2]] * 2
+    assert service.status()["evaluation"] == {"iteration": 2, "clients": 2, "metrics": {"loss": 5}}
+
+
+def test_a_worker_refines_each_aggregate(served):
+    url = served(MODEL, protocol="hybrid", **ONE).url
+    with ThreadPoolExecutor() as pool:
+        worker = pool.submit(ky.Client(url, "worker").refine, step)
+        assert ky.Client(url, "a").run(step)["w"][0] == worker.result()["w"][0] == 4
+
+
+@pytest.mark.parametrize("fault", ["download", "upload", "acknowledgement"])
+def test_a_cut_transfer_is_sent_again_and_counts_once(served, listen, fault):
+    service, faults, trained = served(MODEL, **ONE), [fault], []
+
+    async def flaky(scope, receive, send):
+        async def cut_receive():
+            event = await receive()
+            if faults == ["upload"] and "update" in scope["path"]:
+                raise asyncio.CancelledError(faults.pop())
+            return event
+
+        async def cut_send(event):
+            if faults == ["acknowledgement"] and "update" in scope["path"]:
+                raise OSError(faults.pop())
+            await send(event)
+            if faults == ["download"] and event.get("more_body"):
+                raise OSError(faults.pop())
+
+        await service(scope, cut_receive, cut_send)
+
+    client = ky.Client(listen(flaky, lifespan="off"))
+    final = client.run(lambda model, plan: trained.append(plan.iteration) or step(model, plan))
+    assert (faults, trained, final["w"][-1]) == ([], [1, 2], 2)
+
+
+def test_it_gives_up_after_its_patience(port):
+    with pytest.raises(ky.KernelyardError, match=r"gave up on .* after 0.3s.*refused"):
+        ky.Client(f"http://127.0.0.1:{port}", patience=0.3).run(step)
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        (lambda model, plan: model, "should return kernelyard.Update"),
+        (lambda model, plan: ky.Update({"w": model["w"]}), "'h' is missing"),
+        (lambda model, plan: ky.Update(model, -1), "weight: should be greater"),
+        (lambda model, plan: ky.Update(model, metrics={"loss": "low"}), "names to numbers"),
+    ],
+)
+def test_a_mistake_in_training_is_raised_and_not_retried(served, train, message):
+    with pytest.raises(ky.KernelyardError, match=message):
+        ky.Client(served(MODEL, **ONE).url).run(train)
+
+
+def test_a_long_transfer_shows_a_bar_on_a_terminal(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", screen := Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    assert [time.sleep(0.4) or piece for piece in tracked([b"ab"] * 4, "sending", 8)] == [b"ab"] * 4
+    assert "8/8 bytes" in screen.getvalue()
+
+
+def test_a_client_loads_no_numba_and_no_server(shell):
+    modules = shell("python", "-c", "import sys, kernelyard as ky; ky.Client; print(*sys.modules)").stdout
+    assert "urllib3" in modules
+    for name in "numba", "starlette", "dependency_injector", "app.service", "rounds.job", "app.aggregator":
+        assert name not in modules

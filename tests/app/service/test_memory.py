@@ -1,0 +1,90 @@
+import gc
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+from safetensors.numpy import load, save_file
+
+import kernelyard as ky
+
+OPEN = {"server": {"auth": "none"}}
+
+
+def echo(model, plan):
+    return ky.Update(model)
+
+
+def test_peak_memory_is_a_fixed_number_of_copies(tmp_path, spawn, port):
+    save_file({"w": np.ones(1_000_000, "float32")}, tmp_path / "model.safetensors")
+    peaks = []
+    for clients in 10, 10, 200:  # the first fills the cache of compiled code
+        settings = (
+            f"job.state_dir={len(peaks)}",
+            "job.iterations=2",
+            f"rounds.clients={clients}",
+            "server.auth=none",
+        )
+        flags = [word for setting in (*settings, f"server.port={port}") for word in ("--set", setting)]
+        server = spawn("kernelyard", "serve", "model.safetensors", *flags)
+        with ThreadPoolExecutor(clients) as pool:
+            list(
+                pool.map(
+                    lambda n: len(ky.Client(f"http://127.0.0.1:{port}", str(n), patience=30).run(echo)),
+                    range(clients),
+                )
+            )
+        peaks.append(
+            int(Path(f"/proc/{server.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        )
+        server.kill()
+        server.wait()
+    # A connection's own buffers take up to half a megabyte, whatever the model's size.
+    assert peaks[2] - peaks[1] < 4 * 4e6 + 190 * 0.5e6
+
+
+def test_memory_is_flat_over_a_thousand_iterations_with_idle_polls(served):
+    selection = {"selection": lambda candidates, draw: [c for c in candidates if c == "busy"]}
+    service = served({"w": np.zeros(100)}, selection, job={"iterations": 1000}, rounds={"clients": 1}, **OPEN)
+    idle = httpx.Client(base_url=service.url, headers={"Kernelyard-Client": "idle"})
+    objects = {}
+
+    def train(model, plan):
+        assert idle.post("/v1/start_job?wait=0.001").json()["state"] == "wait"
+        if plan.iteration in (200, 1000):
+            gc.collect()
+            objects[plan.iteration] = tracemalloc.get_traced_memory()[0]
+            tracemalloc.start()
+        return ky.Update(model)
+
+    ky.Client(service.url, "busy").run(train)
+    tracemalloc.stop()
+    assert objects[1000] < 200_000
+
+
+def test_a_read_during_a_commit_gets_one_whole_version(served):
+    model = {name: np.zeros(300_000, "float32") for name in "abc"}
+    service = served(model, job={"iterations": 30}, rounds={"clients": 1}, **OPEN)
+    train = lambda model, plan: ky.Update({name: array + 1 for name, array in model.items()})  # noqa: E731
+    trainer, seen = threading.Thread(target=ky.Client(service.url).run, args=[train]), set()
+    trainer.start()
+    with httpx.Client() as reader:
+        while trainer.is_alive():
+            reply = reader.get(f"{service.url}/v1/model")
+            [value] = np.unique(list(load(reply.content).values()))
+            assert reply.headers["Kernelyard-Message"] == f'{{"iteration": {value:g}}}'
+            seen.add(value)
+    assert len(seen) > 3
+
+
+@pytest.mark.slow
+def test_a_model_above_two_gibibytes_arrives_whole(served):
+    model = {"w": np.arange(2**28 + 1000, dtype="float64")}
+    service = served(model, job={"iterations": 1}, rounds={"clients": 1}, **OPEN)
+    final = ky.Client(service.url).run(
+        lambda model, plan: ky.Update({"w": np.negative(model["w"], out=model["w"])})
+    )
+    assert np.array_equal(np.negative(final["w"], out=final["w"]), model["w"])
