@@ -13,9 +13,9 @@ import numpy as np
 import urllib3
 
 from ..errors import ConnectionFailed, Refusal, TensorError
-from ..rounds.messages import Reply, Request
+from ..rounds.messages import GetModel, Reply, Request, StartJob, UpdateModel
 from ..tensors.wire import decode, encode
-from .http import CLIENT, MESSAGE, TENSORS, checked_id
+from .http import CLIENT, EARLIER, MESSAGE, TENSORS, checked_id
 from .progress import tracked
 
 logger = logging.getLogger("kernelyard")
@@ -23,6 +23,10 @@ logger = logging.getLogger("kernelyard")
 File = str | os.PathLike[str] | None
 
 _WAIT = 20
+_FOLLOWING: dict[type[Request], list[type[Request]]] = {
+    UpdateModel: [StartJob, GetModel],
+    StartJob: [GetModel],
+}
 _PASSING = (408, 429, 500, 502, 503, 504)
 
 
@@ -53,17 +57,20 @@ class Connection:
         except (OSError, ValueError) as error:
             raise ConnectionFailed(f"can't connect to {url}: {error}") from error
         self._prefix = address.path or ""
+        self._ahead: list[Reply] = []
 
     def call(self, request: Request) -> Any:
         """The reply, once it is no longer pending. A refusal is raised."""
-        while (reply := self._persistently(request)).pending:
-            pass
-        return reply
+        while True:
+            if not (self._ahead and type(self._ahead[0]) is request.reply):
+                self._ahead = self._persistently(request)
+            if not (reply := self._ahead.pop(0)).pending:
+                return reply
 
     def close(self) -> None:
         self._pool.close()
 
-    def _persistently(self, request: Request) -> Reply:
+    def _persistently(self, request: Request) -> list[Reply]:
         pause, give_up = 0.05, None
         while True:
             try:
@@ -81,7 +88,9 @@ class Connection:
             time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
             pause = min(2 * pause, 5)
 
-    def _once(self, request: Request) -> Reply:
+    def _once(self, request: Request) -> list[Reply]:
+        """The reply, and those to as many of the requests that usually follow as the server got to."""
+        kinds = [type(request), *_FOLLOWING.get(type(request), ())]
         message = json.dumps(request.model_dump(mode="json"))
         body: Any = message
         headers = self._headers | {"Content-Type": "application/json"}
@@ -89,15 +98,19 @@ class Connection:
             size = sum(map(len, pieces := encode(tensors)))
             body = tracked(pieces, "sending", size)
             headers |= {"Content-Type": TENSORS, "Content-Length": str(size), MESSAGE: message}
-        path = f"{self._prefix}/v1/{quote(request.kernel)}?wait={_WAIT}"
+        path = f"{self._prefix}/v1/{quote(request.kernel)}?wait={_WAIT}" + "".join(
+            f"&then={kind.kernel}" for kind in kinds[1:]
+        )
         response: Any = self._pool.urlopen("POST", path, body, headers, redirect=False, preload_content=False)
         try:
             if response.status != 200:
                 raise self._failure(response)
-            if MESSAGE not in response.headers:
-                return request.reply.model_validate_json(response.read())
-            fields = json.loads(response.headers[MESSAGE])
-            return request.reply.model_validate(fields | {"tensors": decode(_download(response))})
+            if MESSAGE in response.headers:
+                last = json.loads(response.headers[MESSAGE]) | {"tensors": decode(_download(response))}
+            else:
+                last = json.loads(response.read())
+            messages = [*json.loads(response.headers.get(EARLIER, "[]")), last]
+            return [kind.reply.model_validate(fields) for kind, fields in zip(kinds, messages, strict=False)]
         except (ValueError, TensorError) as error:
             raise ConnectionFailed(f"{self.url} gave a reply that can't be read: {error}") from error
         finally:

@@ -4,6 +4,8 @@ from ..errors import Refusal
 
 MESSAGE = "Kernelyard-Message"
 """Holds the JSON message when the body holds tensors."""
+EARLIER = "Kernelyard-Earlier"
+"""When `then` named requests to follow, a JSON list of the replies that came before this one."""
 CLIENT = "Kernelyard-Client"
 """The caller's id, percent-encoded."""
 TENSORS = "application/octet-stream"

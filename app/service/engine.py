@@ -21,7 +21,7 @@ _TICK = 0.05  # the clock may be a host's, so it is looked at and not slept on
 class Engine:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self.job = dispatcher, dispatcher.job
-        self.started = self.draining = False
+        self.started, self.draining, self.changes = False, False, 0
         # Work under the job's lock gets one thread, so that a commit can't fill all the others with waiters.
         self._serial = ThreadPoolExecutor(1, "kernelyard-job")
         self._parallel = ThreadPoolExecutor(16, "kernelyard-request")
@@ -63,9 +63,11 @@ class Engine:
         return await asyncio.wrap_future(future)
 
     @contextmanager
-    def next_change(self) -> Iterator[asyncio.Future[None]]:
-        """A future that is done once an answer of "not yet" may have changed."""
+    def change_after(self, seen: int) -> Iterator[asyncio.Future[None]]:
+        """A future that is done once `changes` is past `seen`: an answer of "not yet" may have changed."""
         self._waiters.add(change := asyncio.get_running_loop().create_future())
+        if self.changes != seen:
+            change.set_result(None)
         try:
             yield change
         finally:
@@ -77,6 +79,7 @@ class Engine:
                 if not waiter.done():
                     waiter.set_result(None)
 
+        self.changes += 1
         waiting = self._waiters.copy()
         for loop in {waiter.get_loop() for waiter in waiting}:
             with suppress(RuntimeError):  # the loop has closed

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from urllib.parse import unquote
 
 from ..client.http import CLIENT
+from ..errors import Refusal
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -19,6 +20,10 @@ class Identity:
 
     client: str
     role: Literal["client", "worker", "admin", "any"] = "client"
+
+    def require(self, roles: tuple[str, ...]) -> None:
+        if self.role != "any" and self.role not in roles:
+            raise Refusal("forbidden", f"this takes the role {' or '.join(roles)}, not {self.role}")
 
 
 Verdict = Identity | str | None

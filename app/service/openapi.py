@@ -50,6 +50,7 @@ def describe(routes: Mapping[str, Route], kernels: Mapping[str, RoundKernel], pr
                     "in": "query",
                     "schema": {"type": "number", "minimum": 0, "maximum": LONGEST_WAIT},
                 },
+                {"name": "then", "in": "query", "schema": {"type": "array", "items": {"type": "string"}}},
                 {"name": CLIENT, "in": "header", "schema": {"type": "string"}},
             ]
             if "tensors" in request.model_fields:

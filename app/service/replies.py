@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..client.http import MESSAGE, STATUSES, TENSORS
+from ..client.http import EARLIER, MESSAGE, STATUSES, TENSORS
 from ..errors import Refusal
 from ..rounds.messages import Reply
 from ..state.commit import Published
@@ -38,8 +38,8 @@ class Route:
 
 
 class Tensors(Response):
-    def __init__(self, pieces: list[memoryview], message: str) -> None:
-        super().__init__(None, 200, {MESSAGE: message, "Content-Length": str(sum(map(len, pieces)))}, TENSORS)
+    def __init__(self, pieces: list[memoryview], headers: dict[str, str]) -> None:
+        super().__init__(None, 200, headers | {"Content-Length": str(sum(map(len, pieces)))}, TENSORS)
         self._pieces = pieces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,11 +56,12 @@ def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None
     return Response(json.dumps(value), status, headers, "application/json")
 
 
-def reply_response(reply: Reply) -> Response:
+def reply_response(reply: Reply, earlier: Sequence[Reply]) -> Response:
+    headers = {EARLIER: json.dumps([before.model_dump(mode="json") for before in earlier])} if earlier else {}
     if (tensors := getattr(reply, "tensors", None)) is None:
-        return Response(reply.model_dump_json(), media_type="application/json")
+        return Response(reply.model_dump_json(), 200, headers, "application/json")
     pieces = tensors.encoded if isinstance(tensors, Published) else encode(tensors)
-    return Tensors(pieces, json.dumps(reply.model_dump(mode="json")))
+    return Tensors(pieces, headers | {MESSAGE: json.dumps(reply.model_dump(mode="json"))})
 
 
 def refusal_response(refusal: Refusal) -> Response:

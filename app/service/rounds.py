@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 from urllib.parse import parse_qs
 
 from pydantic_core import from_json
@@ -11,78 +12,134 @@ from starlette.responses import Response
 
 from ...config.options import validate
 from ..client.http import LONGEST_WAIT, MESSAGE
-from ..errors import Refusal, SettingsError, TensorError
-from ..rounds.messages import Request
+from ..errors import Refusal, SettingsError, TensorError, suggest
+from ..rounds.dispatcher import Dispatcher
+from ..rounds.messages import Reply, Request
 from ..tensors.wire import decode
 from .bodies import SMALL, Bodies, declared_size
 from .engine import Engine
 from .replies import Call, reply_response
 
-T = TypeVar("T")
+_MOST_FOLLOWING = 3
+
+
+@dataclass
+class Exchange:
+    """A request, and those that the caller asked to have follow it. That saves it round trips."""
+
+    dispatcher: Dispatcher
+    call: Call
+    steps: list[tuple[str, Request]]
+    answered: list[Reply] = field(default_factory=list)
+    pending: bool = False
+
+    def proceed(self, data: Any = None) -> Response:
+        """Take steps until one is pending or has tensors. `data` holds the first one's."""
+        self.pending = False
+        for name, request in self.steps[len(self.answered) :]:
+            if data is not None and not self.answered:
+                request = request.model_copy(update={"tensors": _decoded(data)})
+            try:
+                reply = self.dispatcher.call(self.call.identity.client, request, name, self.call.costs)
+            except Refusal:
+                if not self.answered:
+                    raise
+                break  # the earlier steps stand, and the caller can ask for this one itself
+            if reply.pending:
+                self.pending = True
+                return reply_response(reply, self.answered)
+            self.answered.append(reply)
+            if getattr(reply, "tensors", None) is not None:
+                break
+        return reply_response(self.answered[-1], self.answered[:-1])
 
 
 class RoundRoute:
     def __init__(self, name: str, engine: Engine, bodies: Bodies) -> None:
         self._name, self._engine, self._bodies = name, engine, bodies
-        self._kernel = engine.dispatcher.kernels[name]
-        self._takes_tensors = "tensors" in self._kernel.request.model_fields
-        self._limit = self._kernel.most_bytes(engine.job) if self._takes_tensors else 0
+        self._kernels = engine.dispatcher.kernels
+        self._takes_tensors = "tensors" in self._kernels[name].request.model_fields
+        self._limit = self._kernels[name].most_bytes(engine.job) if self._takes_tensors else 0
 
     async def __call__(self, call: Call) -> Response:
-        wait, client = _seconds_to_wait(call), call.identity.client
-        if not self._takes_tensors:
-            return await self._answer(call, self._message(await self._bodies.small(call.request)), wait)
-        size = declared_size(call.request, self._limit)
-        message = self._message(call.request.headers.get(MESSAGE, "").encode("latin-1"), tensors=None)
-        if size > SMALL:
-            await self._run(self._engine.dispatcher.admit, client, message, self._name)
-        async with self._bodies.large(call.request, client, size) as data:
-            return (await self._run(self._call, call, message, data))[1]
+        engine, request, client = self._engine, call.request, call.identity.client
+        wait, following = _query(request.scope["query_string"])
+        size = declared_size(request, self._limit) if self._takes_tensors else 0
+        text = request.headers.get(MESSAGE, "").encode("latin-1")
+        message = self._message(
+            self._name, text if self._takes_tensors else await self._bodies.small(request)
+        )
+        exchange = Exchange(engine.dispatcher, call, [(self._name, message)])
+        exchange.steps += [self._follower(name, call) for name in following]
+        exclusive = any(self._kernels[name].exclusive for name, _ in exchange.steps)
 
-    async def _answer(self, call: Call, message: Request, wait: float) -> Response:
-        """Holds a pending reply back until it changes, the wait is over or the caller has gone."""
-        engine, until = self._engine, time.monotonic() + wait
-        while True:
-            with engine.next_change() as change:
-                pending, response = await self._run(self._call, call, message, None)
-                if pending and wait and engine.draining:
-                    raise Refusal("unavailable", "the service is stopping", 1)
-                if not pending or (left := until - time.monotonic()) <= 0:
-                    return response
-                gone: asyncio.Future[Any] = asyncio.ensure_future(call.request.receive())
-                try:
-                    done, _ = await asyncio.wait([change, gone], timeout=left, return_when="FIRST_COMPLETED")
-                finally:
-                    gone.cancel()
-            if gone in done:
-                await self._run(engine.job.leave, call.identity.client)
-            if done != {change}:
-                return response
+        seen = engine.changes
+        if self._takes_tensors:
+            if size > SMALL:
+                await engine.run(engine.dispatcher.admit, client, message, self._name, exclusive=exclusive)
+            async with self._bodies.large(request, client, size) as data:
+                response = await engine.run(exchange.proceed, data, exclusive=exclusive)
+            del data
+        else:
+            response = await engine.run(exchange.proceed, exclusive=exclusive)
 
-    def _call(self, call: Call, message: Request, data: Any) -> tuple[bool, Response]:
-        if data is not None:
+        until = time.monotonic() + wait
+        while exchange.pending and (exchange.answered or not self._takes_tensors):
+            if wait and engine.draining and not exchange.answered:
+                raise Refusal("unavailable", "the service is stopping", 1)
+            if engine.draining or not await self._news(call, seen, until - time.monotonic()):
+                break
+            seen = engine.changes
+            response = await engine.run(exchange.proceed, exclusive=exclusive)
+        return response
+
+    async def _news(self, call: Call, seen: int, seconds: float) -> bool:
+        """Wait for the job to change. False if the time runs out, or the caller hangs up, first."""
+        if seconds <= 0:
+            return False
+        with self._engine.change_after(seen) as change:
+            gone: asyncio.Future[Any] = asyncio.ensure_future(call.request.receive())
             try:
-                message = message.model_copy(update={"tensors": decode(data)})
-            except TensorError as error:
-                raise Refusal("malformed", str(error)) from None
-        reply = self._engine.dispatcher.call(call.identity.client, message, self._name, call.costs)
-        return reply.pending, reply_response(reply)
+                done, _ = await asyncio.wait([change, gone], timeout=seconds, return_when="FIRST_COMPLETED")
+            finally:
+                gone.cancel()
+        if gone in done:
+            await self._engine.run(self._engine.job.leave, call.identity.client, exclusive=True)
+        return done == {change}
 
-    def _run(self, work: Callable[..., T], *args: Any) -> Awaitable[T]:
-        return self._engine.run(work, *args, exclusive=self._kernel.exclusive)
+    def _follower(self, name: str, call: Call) -> tuple[str, Request]:
+        if name not in self._kernels or "tensors" in self._kernels[name].request.model_fields:
+            raise Refusal("malformed", f"`then` can't name {name!r:.60}. {suggest(name, self._kernels)}")
+        call.identity.require(self._kernels[name].roles)
+        return name, self._message(name, b"")
 
-    def _message(self, text: bytes, **more: Any) -> Request:
-        place = f"the {MESSAGE} header" if self._takes_tensors else "the body"
+    def _message(self, name: str, text: bytes) -> Request:
+        kind = self._kernels[name].request
+        place, more = (
+            (f"the {MESSAGE} header", {"tensors": None}) if "tensors" in kind.model_fields else (name, {})
+        )
         try:
-            return validate(self._kernel.request, from_json(text or b"{}") | more)
+            return validate(kind, from_json(text or b"{}") | more)
         except SettingsError as error:
             raise Refusal("malformed", f"in {place}, {error.problems[0]!s:.400}") from None
         except (ValueError, TypeError) as error:
-            raise Refusal("malformed", f"{place} should be a JSON object: {error}") from None
+            raise Refusal("malformed", f"the message in {place} should be a JSON object: {error}") from None
 
 
-def _seconds_to_wait(call: Call) -> float:
-    text = parse_qs(call.request.scope["query_string"].decode("latin-1")).get("wait", ["0"])[0]
-    if not (text.isascii() and text.replace(".", "", 1).isdecimal()):
+def _decoded(data: Any) -> Any:
+    try:
+        return decode(data)
+    except TensorError as error:
+        raise Refusal("malformed", str(error)) from None
+
+
+@lru_cache(maxsize=16)
+def _query(text: bytes) -> tuple[float, list[str]]:
+    """The seconds to wait, and the kernels that follow."""
+    query = parse_qs(text.decode("latin-1"))
+    wait, following = query.get("wait", ["0"])[0], query.get("then", [])
+    if not (wait.isascii() and wait.replace(".", "", 1).isdecimal()):
         raise Refusal("malformed", "`wait` should be a number of seconds")
-    return min(float(text), LONGEST_WAIT)
+    if len(following) > _MOST_FOLLOWING:
+        raise Refusal("malformed", f"`then` may be given {_MOST_FOLLOWING} times at most")
+    return min(float(wait), LONGEST_WAIT), following

@@ -25,7 +25,7 @@ from .bodies import Bodies
 from .engine import Engine
 from .identity import Authenticator, Identity, claimed_id
 from .metrics import Metrics
-from .replies import Call, Route, refusal_response
+from .replies import Call, refusal_response
 from .routes import routes_of
 from .tokens import Tokens, state_dir_of
 
@@ -123,7 +123,10 @@ class Service:
         identity = Identity("") if route and not route.roles else await self._identify(request)
         if route is None:
             raise Refusal("unknown", f"there is no route {path!r:.100}. {suggest(path, self._routes)}")
-        _check_access(route, request, identity)
+        if route.roles:
+            identity.require(route.roles)
+        if request.method != route.method:
+            raise Refusal("wrong_method", f"this route takes {route.method}")
         if not self._engine.started and path != "/v1/health":
             try:
                 await self._engine.run(self._engine.start)
@@ -145,10 +148,3 @@ class Service:
         if claimed_id(request) not in (None, checked_id(identity.client)):
             raise Refusal("forbidden", f"these credentials are those of {identity.client!r}")
         return identity
-
-
-def _check_access(route: Route, request: Request, identity: Identity) -> None:
-    if route.roles and identity.role not in ("any", *route.roles):
-        raise Refusal("forbidden", f"this takes the role {' or '.join(route.roles)}, not {identity.role}")
-    if request.method != route.method:
-        raise Refusal("wrong_method", f"this route takes {route.method}")

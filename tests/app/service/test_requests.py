@@ -182,6 +182,18 @@ def test_a_long_poll_is_answered_when_there_is_news(service, callers):
     assert outcome(callers[0].upload(w(1), 3)) == (410, "finished")
 
 
+def test_requests_that_follow_share_one_exchange_and_keep_their_roles(served):
+    caller = Caller(served(w(0), rounds={"clients": 1}, protocol="hybrid"), "a")
+    reply = caller.post("start_job?then=get_model")
+    assert (json.loads(reply.headers["Kernelyard-Earlier"])[0]["state"], load(reply.content)["w"][0]) == (
+        "train",
+        0,
+    )
+    assert [
+        caller.post(f"start_job?then={name}").status_code for name in ("pull_weights", "update_model")
+    ] == [403, 400]
+
+
 def test_a_paused_job_commits_only_when_it_is_resumed(service, callers):
     admin = Caller(service, "root", "admin")
     assert admin.post("pause").json()["reason"] == "paused by root"
@@ -274,7 +286,19 @@ def uploads(draw):
 PARTS = {
     "message": CHANGES.map(lambda more: {"iteration": 1} | more) | VALUES,
     "body": st.binary(max_size=30) | uploads(),
-    "query": st.sampled_from(["wait=0", "wait=nan", "wait=-1", "wait=%ff", "wait=%D9%A1", "&&="]),
+    "query": st.sampled_from(
+        [
+            "wait=0",
+            "wait=nan",
+            "wait=-1",
+            "wait=%ff",
+            "wait=%D9%A1",
+            "&&=",
+            "then=get_model",
+            "then=push_metrics",
+            "then=x",
+        ]
+    ),
     "client": st.sampled_from([b"%ff", b"\xff", b"%00"]),
 }
 
