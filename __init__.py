@@ -3,6 +3,10 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .app.cache.devices.device import CacheDevice as CacheDevice
+    from .app.cache.initializers import Initializer as Initializer
+    from .app.cache.modules import Embedding as Embedding, EmbeddingBag as EmbeddingBag
+    from .app.cache.stores.store import RowStore as RowStore
     from .app.client.client import Client as Client
     from .app.client.training import Evaluation as Evaluation, Plan as Plan, Update as Update
     from .app.cost.ledger import split_cost as split_cost
@@ -16,7 +20,8 @@ if TYPE_CHECKING:
         CollectingKernel as CollectingKernel,
         StreamingKernel as StreamingKernel,
     )
-    from .app.kernels.optimizers.kernel import OptimizerKernel as OptimizerKernel, RuleKernel as RuleKernel
+    from .app.kernels.optimizers.kernel import OptimizerKernel as OptimizerKernel
+    from .app.kernels.optimizers.rule import RuleKernel as RuleKernel
     from .app.kernels.params_info import ParamsInfo as ParamsInfo, serves as serves
     from .app.rounds.hooks import Draw as Draw
     from .app.rounds.kernels import RoundKernel as RoundKernel

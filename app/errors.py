@@ -44,6 +44,10 @@ class RegistrationError(KernelyardError):
     """An implementation can't be imported, has the wrong interface or takes a key that is in use."""
 
 
+class UnavailableError(KernelyardError):
+    """A device or an optional library is absent."""
+
+
 class TensorError(KernelyardError):
     """A model or an update is malformed. Nothing was changed."""
 

@@ -1,6 +1,6 @@
 """Places in the settings where a kind is chosen from a family."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
@@ -23,6 +23,8 @@ class Choice(Options):
 
     model_config = ConfigDict(extra="allow")
     family: ClassVar[str]
+    inherits: ClassVar[bool] = True
+    """Whether it takes the options that it leaves out from the job's choice of the same kind."""
 
     kind: str
 
@@ -77,10 +79,27 @@ class TaskChoice(Choice):
     family = "tasks"
 
 
+class RowOptimizerChoice(Choice):
+    family = "optimizer_kernels"
+    inherits = False
+
+
+class InitializerChoice(Choice):
+    family = "initializers"
+
+
+class StoreChoice(Choice):
+    family = "row_stores"
+
+
 def choices_in(value: object, at: Key = ()) -> Iterator[tuple[Key, Choice]]:
     """Every choice at any depth of the settings, with its key."""
     if isinstance(value, Choice):
         yield at, value
-    elif isinstance(value, BaseModel | list):
-        for name, item in enumerate(value) if isinstance(value, list) else value:
+    elif isinstance(value, BaseModel | list | dict):
+        for name, item in items_of(value):
             yield from choices_in(item, (*at, name))
+
+
+def items_of(value: BaseModel | list[Any] | dict[str, Any]) -> Iterable[tuple[str | int, Any]]:
+    return enumerate(value) if isinstance(value, list) else dict(value).items()

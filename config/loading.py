@@ -58,6 +58,10 @@ def _merged(layers: Iterable[Layer]) -> Layer:
 
 
 def _file(source: Source, problems: list[Problem]) -> Layer | None:
+    if not isinstance(source, str | os.PathLike):
+        raise SettingsError(
+            [Problem((), f"a source is a file or a preset, not {source!r:.60}. See ky.Settings")]
+        )
     path, name = Path(source), os.fspath(source)
     origin = Origin(name, path.absolute().parent, line=1)
     if name in PRESETS and not path.is_file():

@@ -42,6 +42,8 @@ class Origins:
             return self.by_key[at].folder / value.expanduser()
         if isinstance(value, list):
             return [self.anchor(item, (*at, index)) for index, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {name: self.anchor(item, (*at, name)) for name, item in value.items()}
         if isinstance(value, BaseModel):
             given = {name: item for name, item in value if name in value.model_fields_set}
             return value.model_copy(update={k: self.anchor(item, (*at, k)) for k, item in given.items()})

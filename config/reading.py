@@ -94,6 +94,8 @@ class _Reader:
             }
         elif isinstance(node, SequenceNode) and str(node.tag).endswith(":seq"):
             value = [self._layer(item, (*at, index), item) for index, item in enumerate(node.value)]
+        elif str(node.tag).endswith(":timestamp"):  # YAML 1.2 has no dates
+            value = node.value
         else:
             try:
                 value = self._yaml.constructor.construct_object(node)

@@ -19,9 +19,12 @@ from ..app.errors import SettingsError
 from .choices import (
     AggregationChoice,
     CostChoice,
+    InitializerChoice,
     OptimizerChoice,
     ProtocolChoice,
     RoundChoice,
+    RowOptimizerChoice,
+    StoreChoice,
     TaskChoice,
 )
 from .options import Options, Seconds, problems_of
@@ -97,6 +100,19 @@ class ComputeSettings(Section):
     """Rules that need every update keep this much in memory, as in `2GiB`, and the rest on disk."""
 
 
+class TableSettings(Section):
+    dim: int = Field(ge=1, le=65536)
+    """The length of a row."""
+    capacity: int = Field(100_000, ge=1, le=2**31)
+    """How many rows stay on the device. It changes speed, never results."""
+    init: InitializerChoice = InitializerChoice(kind="normal")
+    optimizer: RowOptimizerChoice = RowOptimizerChoice(kind="adagrad")
+    store: StoreChoice | None = None
+    """By default `disk` if the job has a state folder, and `memory` if not."""
+    flush_interval: Seconds | None = None
+    """A served push is durable once it is acknowledged. With this, it is durable within so many seconds."""
+
+
 class TlsSettings(Section):
     cert: Path
     """The server's certificate chain, as PEM."""
@@ -139,15 +155,21 @@ class Rule(Section):
     freeze: bool | None = None
     """The tensors keep their first values."""
     buffer: bool | None = None
-    """The tensors skip the optimizer, and take the aggregate."""
+    """The tensors skip the optimizer, and take the aggregate. `optimizer: none` means the same."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_makes_buffers(cls, rule: Any) -> Any:
+        unoptimized = isinstance(rule, dict) and str(rule.get("optimizer", "")) in ("none", "None", "NONE")
+        return rule | {"optimizer": None, "buffer": True} if unoptimized and rule["optimizer"] else rule
 
 
 class Settings(Section):
     """Everything that configures a job. Every section is optional."""
 
     job: JobSettings = Field(default_factory=JobSettings)
-    device: Annotated[Literal["cpu"], AnyCase] = "cpu"
-    """Where the kernels run."""
+    device: Annotated[str, AnyCase] = "cpu"
+    """Where the kernels run and the hot rows live: `cpu`, `cuda`, `cuda:1` or `torch:cpu`."""
     protocol: ProtocolChoice = ProtocolChoice(kind="federated")
     """Which round kernels are active."""
     rounds: RoundSettings = Field(default_factory=RoundSettings)
@@ -160,6 +182,9 @@ class Settings(Section):
     """Functions that register into the container, as `package.module:function`."""
     cost: CostSettings = Field(default_factory=CostSettings)
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
+    tables: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")], TableSettings] = Field(
+        default_factory=dict
+    )
     server: ServerSettings = Field(default_factory=ServerSettings)
     simulation: SimulationSettings = Field(default_factory=SimulationSettings)
 

@@ -73,3 +73,8 @@ class CheckedSettings(providers.Provider[Settings]):
         copied.plugins = dict(self.plugins)
         self._copy_overridings(copied, memo)
         return copied
+
+
+def unchosen(checked: providers.Provider[Settings]) -> providers.Provider[None]:
+    """For a family with no one choice in the settings, whose plugins must still be loaded."""
+    return providers.Callable(lambda settings: None, checked)

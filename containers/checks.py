@@ -8,7 +8,7 @@ from pydantic import SecretStr
 
 from ..app.errors import KernelyardError, Key, Problem, SettingsError, suggest
 from ..app.tensors.spec import TensorSpec
-from ..config.choices import AggregationChoice, Choice, ProtocolChoice, choices_in
+from ..config.choices import AggregationChoice, Choice, ProtocolChoice, RowOptimizerChoice, choices_in
 from ..config.options import validate
 from ..config.settings import Settings
 from .family import Registry
@@ -34,8 +34,17 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
     for key, choice in sound:
         if isinstance(choice, AggregationChoice):
             problems += _check_quorum(settings, key, choice, container)
+        elif isinstance(choice, RowOptimizerChoice):
+            if not container.optimizer_kernels.or_none(
+                choice.kind, TensorSpec("float32", layout="rows"), options=choice
+            ):
+                problems.append(Problem(key, f"{choice.kind} has no candidate for rows, as a RuleKernel has"))
         elif isinstance(choice, ProtocolChoice):
             problems += container.protocol().problems(settings)
+    try:
+        container.ps_cache()
+    except KernelyardError as error:
+        problems.append(Problem(("device",), str(error)))
     if (population := settings.simulation.population) and population < settings.rounds.clients:
         problems.append(
             Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 from dependency_injector.providers import Callable, Factory, Object, Provider, Selector
 
+from ..app.cache.devices.device import CacheDevice
+from ..app.cache.initializers import Initializer
+from ..app.cache.stores.store import RowStore
 from ..app.cost.ledger import Ledger
 from ..app.cost.measurements import CostMeasurement
 from ..app.cost.timing import CostMiddleware
@@ -28,7 +31,8 @@ from ..app.tensors.model import Model
 from ..config.loading import Source, load
 from ..config.settings import Settings
 from .base import Instance, TypedContainer, rewire
-from .checked import CheckedSettings
+from .cache import DEVICES, INITIALIZERS, ROW_STORES, DeviceSelector
+from .checked import CheckedSettings, unchosen
 from .costs import MEASUREMENTS
 from .family import Family
 from .kernels import AGGREGATIONS, OPTIMIZERS
@@ -39,6 +43,7 @@ from .tasks import TASKS, chosen_task
 
 if TYPE_CHECKING:
     from ..app.aggregator.aggregator import Aggregator
+    from ..app.cache.table import Table
     from ..app.service.service import Service
 
 
@@ -64,6 +69,9 @@ class Container(TypedContainer):
     )
 
     # The families.
+    ps_cache: DeviceSelector[CacheDevice] = DeviceSelector(
+        checked.provided.device, DEVICES, interface=CacheDevice
+    )
     aggregation_kernels: MatchedSelector[AggregationKernel] = MatchedSelector(
         aggregation_matcher, AGGREGATIONS, interface=AggregationKernel, chosen=checked.provided.aggregation
     )
@@ -78,6 +86,8 @@ class Container(TypedContainer):
     )
     protocols: Family[Protocol] = Family(PROTOCOLS, interface=Protocol, chosen=checked.provided.protocol)
     tasks: Family[Task] = Family(TASKS, interface=Task, chosen=checked.provided.job.task)
+    row_stores: Family[RowStore] = Family(ROW_STORES, interface=RowStore, chosen=unchosen(checked))
+    initializers: Family[Initializer] = Family(INITIALIZERS, interface=Initializer, chosen=unchosen(checked))
 
     # What is built from them.
     protocol: Provider[Protocol] = protocols.provider.provided.call(checked.provided.protocol.kind)
@@ -94,12 +104,21 @@ class Container(TypedContainer):
         optimizer_kernels=optimizer_kernels.provider,
         pool=pool,
     )
+    embedding_table: "Provider[Table]" = Factory(
+        deferred("cache.table:Table"),
+        settings=checked,
+        device=ps_cache,
+        optimizer_kernels=optimizer_kernels.provider,
+        initializers=initializers.provider,
+        row_stores=row_stores.provider,
+    )
     job: Provider[Job] = Factory(
         Job,
         settings=checked,
         protocol=protocol,
         aggregators=aggregator.provider,
         stores=store.provider,
+        tables=embedding_table.provider,
         ledger=ledger,
         selection=selection,
         planner=plan,

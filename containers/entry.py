@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from ..app.errors import Key, RegistrationError
 from ..app.kernels.params_info import ParamsInfo
+from ..config.choices import Choice
 from ..config.options import validate
 from .references import resolve
 
@@ -28,7 +29,7 @@ class Entry:
     plugin: str = ""
     params_info: ParamsInfo | None = None
     options: type[BaseModel] | None = None
-    adapter: Callable[[Any], Any] | None = None
+    adapter: Callable[[Any, Any], Any] | None = None
     unproven: type | None = None
     """The interface that the first product must be checked against."""
     _validated: tuple[object, BaseModel] | None = None
@@ -71,8 +72,10 @@ class Entry:
                 entry._prove(issubclass(cls, interface), cls)
         return entry
 
-    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Any, at: Key) -> Any:
+    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Any, at: Key, spec: Any) -> Any:
         """A fresh product. Its options are those of `choice`, under any that are given as keywords."""
+        if kwargs and isinstance(kwargs.get("options"), Choice):
+            choice = kwargs.pop("options")
         if self.options is not None:
             kwargs["options"] = self._options(self.options, kwargs, choice, at)
         product = self.creator(*args, **kwargs)
@@ -81,7 +84,7 @@ class Entry:
         if self.params_info is not None:
             product.params_info = self.params_info
             if self.adapter is not None:
-                product = self.adapter(product)
+                product = self.adapter(product, spec)
                 product.params_info = self.params_info
         return product
 

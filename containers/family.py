@@ -115,8 +115,8 @@ class Registry(di.Provider[T], Generic[T]):
         return chosen if isinstance(chosen, list) else [] if chosen is None else [chosen]
 
     def options_of(self, choice: Any) -> dict[str, Any]:
-        """A choice's options, over those that the settings give to the same kind."""
-        usual = self._choice_of(self.member(choice.kind), self._refresh())
+        """A choice's options and, if it inherits, those that the settings give to the same kind."""
+        usual = self._choice_of(self.member(choice.kind), self._refresh()) if choice.inherits else None
         return {**(usual.options if usual else {}), **choice.options}
 
     def checkpoint(self) -> Callable[[], None]:
@@ -161,6 +161,8 @@ class Registry(di.Provider[T], Generic[T]):
     def __deepcopy__(self, memo: Any) -> Self:
         copied = memo[id(self)] = type(self)()
         copied.__dict__.update(di.deepcopy(self.__dict__, memo))
+        if isinstance(self, di.Selector) and isinstance(copied, di.Selector):
+            copied.set_selector(di.deepcopy(self.selector, memo))
         self._copy_overridings(copied, memo)
         return copied
 
@@ -206,9 +208,17 @@ class Registry(di.Provider[T], Generic[T]):
         """The settings' choice. Asking for it also has a container load its plugins."""
         return None if self._chosen is None else self._chosen()
 
-    def _build(self, member: Member[T], entry: Entry, args: Any, kwargs: dict[str, Any], chosen: Any) -> T:
+    def _build(
+        self,
+        member: Member[T],
+        entry: Entry,
+        args: Any,
+        kwargs: dict[str, Any],
+        chosen: Any,
+        spec: Any = None,
+    ) -> T:
         choice = None if entry.options is None else self._choice_of(member, chosen)
-        product: T = entry.build(args, kwargs, choice, (self.name, member.key))  # type: ignore[arg-type]
+        product: T = entry.build(args, kwargs, choice, (self.name, member.key), spec)  # type: ignore[arg-type]
         return product
 
     def _choice_of(self, member: Member[T], chosen: Any) -> Any:
@@ -235,7 +245,23 @@ class Registry(di.Provider[T], Generic[T]):
         )
 
 
-class Family(Registry[T], di.Aggregate[T]):  # type: ignore[misc]
+class Keyed(Registry[T]):
+    """A family with one implementation for each key."""
+
+    def register(
+        self, key: Hashable, creator: Creator, *, options: Any = None, replace: bool = False
+    ) -> None:
+        """Add an implementation. `options` is its pydantic model, if that isn't its nested `Options`."""
+
+        def arrange(old: list[Entry], new: list[Entry]) -> list[Entry]:
+            if old and not replace:
+                raise self._duplicate(key, old[0], new[0])
+            return new
+
+        self._add(key, Entry(creator, options=options), arrange)
+
+
+class Family(Keyed[T], di.Aggregate[T]):  # type: ignore[misc]
     """An Aggregate with the families' rules: `family(key, *args)` passes `args` to the key's creator."""
 
     def __init__(
@@ -249,18 +275,6 @@ class Family(Registry[T], di.Aggregate[T]):  # type: ignore[misc]
         self._setup(interface, chosen)
         for key, creator in (members or {}).items():
             self.register(key, creator)
-
-    def register(
-        self, key: Hashable, creator: Creator, *, options: Any = None, replace: bool = False
-    ) -> None:
-        """Add an implementation. `options` is its pydantic model, if that isn't its nested `Options`."""
-
-        def arrange(old: list[Entry], new: list[Entry]) -> list[Entry]:
-            if old and not replace:
-                raise self._duplicate(key, old[0], new[0])
-            return new
-
-        self._add(key, Entry(creator, options=options), arrange)
 
     def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         chosen = None if self._chosen is None else self._chosen()

@@ -10,10 +10,11 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ..app.errors import Key, RegistrationError
-from ..config.choices import Choice
+from ..config.choices import Choice, items_of
 from ..config.options import validate
 from ..config.secrets import masked
 from ..config.settings import Settings
+from .cache import DeviceSelector
 from .family import Registry, families_of
 
 Json = dict[str, Any]
@@ -83,7 +84,7 @@ def resolved(container: Any) -> Json:
             family = getattr(container, value.family)
             for model, entry in {e.options: e for e in family.entries(value.kind) if e.options}.items():
                 yield from leaves(validate(model, entry.own(family.options_of(value))), at)
-        elif isinstance(value, BaseModel | dict | list) and (items := list(_items(value))):
+        elif isinstance(value, BaseModel | dict | list) and (items := list(items_of(value))):
             for name, item in items:
                 yield from leaves(item, (*at, name))
         else:
@@ -103,10 +104,6 @@ def resolved(container: Any) -> Json:
         ".".join(map(str, key)): {"value": shown(key, value), "origin": origin(key)}
         for key, value in leaves(settings, ())
     }
-
-
-def _items(value: Any) -> Any:
-    return enumerate(value) if isinstance(value, list) else dict(value).items()
 
 
 def wiring(container: Any) -> Json:
@@ -141,6 +138,8 @@ def wiring(container: Any) -> Json:
 def _provides(provider: Any) -> list[str]:
     provider = provider.last_overriding or provider
     if isinstance(provider, Registry):
+        if isinstance(provider, DeviceSelector) and provider.selector:
+            return [f"{provider.selector()}: {provider.entries(provider.selector())[0].label}"]
         if not provider.choices():
             return [f"any of {', '.join(map(str, provider.known()))}"]
         return [f"{choice}: {provider.entries(choice.kind)[0].label}" for choice in provider.choices()]

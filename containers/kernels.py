@@ -7,6 +7,7 @@ from ..app.kernels.aggregation.median import Median
 from ..app.kernels.aggregation.trimmed_mean import TrimmedMean
 from ..app.kernels.optimizers.adagrad import Adagrad
 from ..app.kernels.optimizers.adam import Adam, AdamW
+from ..app.kernels.optimizers.ftrl import Ftrl
 from ..app.kernels.optimizers.sgd import Sgd
 from ..app.kernels.optimizers.yogi import Yogi
 
@@ -25,4 +26,5 @@ OPTIMIZERS = {
     "adamw": AdamW,
     "adagrad": Adagrad,
     "yogi": Yogi,
+    "ftrl": Ftrl,
 }

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from dependency_injector import providers as di
 
@@ -90,10 +90,6 @@ class MatchedSelector(Registry[T], di.Selector[T]):
         ]
         return UnknownKindError(f"no candidate of {key!r} in {self.name} serves {spec}:{''.join(lines)}")
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        copied = super().__deepcopy__(memo)
-        return copied.set_selector(di.deepcopy(self.selector, memo))
-
     def _matcher(self) -> Matcher | None:
         matcher: Matcher | None = self.selector() if self.selector else None
         return matcher
@@ -121,5 +117,5 @@ class MatchedSelector(Registry[T], di.Selector[T]):
                 or entry.params_info is None
                 or matcher(entry.params_info, spec)
             ):
-                return self._build(member, entry, args[2:], kwargs, chosen)
+                return self._build(member, entry, args[2:], kwargs, chosen, spec)
         raise self.mismatch(args[0], spec)

@@ -3,6 +3,7 @@
 from ..app.rounds.hybrid import Hybrid, PullWeightsKernel, PushWeightsKernel
 from ..app.rounds.kernels import GetModelKernel, PushMetricsKernel, StartJobKernel, UpdateModelKernel
 from ..app.rounds.protocols import ParameterServer, Protocol
+from ..app.rounds.rows import PullRowsKernel, PushRowsKernel
 
 ROUND_KERNELS = {
     "start_job": StartJobKernel,
@@ -11,6 +12,8 @@ ROUND_KERNELS = {
     "push_metrics": PushMetricsKernel,
     "pull_weights": PullWeightsKernel,
     "push_weights": PushWeightsKernel,
+    "pull_rows": PullRowsKernel,
+    "push_rows": PushRowsKernel,
 }
 
 PROTOCOLS = {

@@ -1,4 +1,5 @@
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -70,6 +71,10 @@ def shell(tmp_path):
 
 @pytest.fixture
 def port():
+    return free_port()
+
+
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
@@ -144,3 +149,23 @@ def served(build, listen, tmp_path):
             return service
 
         yield served
+
+
+@pytest.fixture
+def redis_server(spawn, until):
+    """`redis_server(*flags)` starts one on loopback, and returns a client with its `url` and `process`."""
+    redis = pytest.importorskip("redis")
+    if not shutil.which("redis-server"):
+        pytest.skip("needs redis-server")
+
+    def start(*flags):
+        port, bus = free_port(), free_port()
+        own = "--port", port, "--cluster-port", bus, "--cluster-config-file", f"{port}.conf"
+        process = spawn("redis-server", "--bind", "127.0.0.1", "--save", "", *own, *flags)
+        with socket.socket() as probe:
+            until(lambda: not probe.connect_ex(("127.0.0.1", port)))
+        client = redis.Redis("127.0.0.1", port)
+        client.url, client.process, client.ports = f"redis://127.0.0.1:{port}", process, (port, bus)
+        return client
+
+    return start

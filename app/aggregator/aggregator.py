@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,10 +48,12 @@ class Aggregator:
         if not model:
             raise TensorError("the model has no tensors")
         self.assignments = assign(specs_of(model), settings, buffers)
-        self.groups = group_tensors(self.assignments, settings, aggregation_kernels, optimizer_kernels)
-        self._signature = Signature([spec for group in self.groups for spec in group.specs])
-        self._tallies = _tallies(self.groups, settings.compute.memory, spill_dir)
-        self._size = sum(group.size for group in self.groups)
+        self._signature, self._size = Signature(specs_of(model)), sum(array.size for array in model.values())
+        self._group = partial(
+            group_tensors, self.assignments, settings, aggregation_kernels, optimizer_kernels
+        )
+        self._tally = partial(_tallies, memory=settings.compute.memory, spill_dir=spill_dir)
+        self._tallies: list[Tally] = []
         self._gradients, self._pool, self._lock = protocol.gradients, pool, threading.RLock()
         self._total_weight = 0.0
         self.restore(model, {})
@@ -72,9 +75,11 @@ class Aggregator:
     def add_all(self, updates: Iterable[tuple[Model, float]]) -> None:
         """Count every update or none. It is faster than adding them one by one."""
         arrays, given = [], []
-        for update, weight in updates:
-            arrays.append(self._signature.arrays(update))
-            given.append(_checked(weight))
+        for pair in updates:
+            if not (isinstance(pair, tuple | list) and len(pair) == 2):
+                raise TensorError(f"add_all takes (update, weight) pairs, not {type(pair).__name__}")
+            arrays.append(self._signature.arrays(pair[0]))
+            given.append(_checked(pair[1]))
         with self._lock:
             count, total_weight = len(given), sum(given, self._total_weight)
             if total_weight == math.inf:
@@ -139,9 +144,12 @@ class Aggregator:
         """Go back to a stored `version.model` and `version.state`."""
         with self._lock:
             model = self.checked(model)
+            self.discard()
+            self.groups = self._group(state)
+            self._signature = Signature([spec for group in self.groups for spec in group.specs])
+            self._tallies = self._tally(self.groups)
             parts = [Part.load(group, model, state) for group in self.groups]
             self.version = Version(parts, [a.spec.name for a in self.assignments])
-            self.discard()
 
     def close(self) -> None:
         """Release the threads and the stored updates now, and not when it is collected."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from ...config.choices import Choice
 from ...config.settings import Settings
-from ..errors import Problem, SettingsError, suggest
-from ..tensors.spec import TensorSpec, matches, role_of
+from ..errors import Problem, SettingsError, TensorError, suggest
+from ..tensors.spec import TensorSpec, globs, matches, role_of
 
 Lookup = Callable[..., Any]
 """A family of kernels: called with a kind, a spec and options."""
@@ -24,7 +24,9 @@ class Assignment:
 
 def assign(specs: Sequence[TensorSpec], settings: Settings, buffers: Iterable[str] = ()) -> list[Assignment]:
     """Apply the settings to each tensor. `buffers` holds the globs that a task declares."""
-    names, buffers = [spec.name for spec in specs], tuple(buffers)
+    names, buffers = [spec.name for spec in specs], globs(buffers)
+    for glob in (glob for glob in buffers if not any(matches(name, glob) for name in names)):
+        raise TensorError(f"the buffer {glob!r} matches no tensor. {suggest(glob, names, 8)}")
     idle = [
         Problem(
             ("rules", index, "match"), f"{rule.match!r} matches no tensor. {suggest(rule.match, names, 8)}"

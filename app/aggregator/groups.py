@@ -58,6 +58,8 @@ class Group:
     assignment: Assignment
     aggregation: AggregationKernel | None
     optimizer: OptimizerKernel
+    steps: int = 0
+    """Optimizer steps that its tensors had taken when it was formed."""
     specs: list[TensorSpec] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)
     size: int = 0
@@ -74,6 +76,10 @@ class Group:
     def elementwise(self) -> bool:
         return all(kernel.elementwise for kernel in self.kernels)
 
+    def prefix(self, slot: str) -> str:
+        """Optimizer state is stored as `kind/slot/tensor`, which doesn't depend on the grouping."""
+        return f"{self.assignment.optimizer and self.assignment.optimizer.kind}/{slot}/"
+
     def join(self, tensors: Model, prefix: str = "") -> Array:
         """A flat copy of this group's tensors."""
         return np.concatenate([tensors[prefix + spec.name] for spec in self.specs], axis=None)
@@ -86,9 +92,16 @@ class Group:
 
 
 def group_tensors(
-    assignments: Sequence[Assignment], settings: Settings, aggregations: Lookup, optimizers: Lookup
+    assignments: Sequence[Assignment],
+    settings: Settings,
+    aggregations: Lookup,
+    optimizers: Lookup,
+    stored: Model,
 ) -> list[Group]:
-    """Look up each tensor's kernels, once. An update's arrays follow the order of the groups' specs."""
+    """Look up each tensor's kernels, once. An update's arrays follow the order of the groups' specs.
+
+    A tensor whose optimizer state is not all in `stored`, as after a change of optimizer, starts afresh.
+    """
 
     def build(family: Lookup, choice: Choice, usual: Choice | None, spec: TensorSpec) -> Any:
         return family(choice.kind, spec, **({} if choice is usual else choice.options))
@@ -101,8 +114,16 @@ def group_tensors(
             build(aggregations, combine, settings.aggregation, spec) if combine else None,
             build(optimizers, move, settings.optimizer, spec) if move else Skip(),
         )
+        if stored and all(
+            group.prefix(slot) + spec.name in stored for slot in ("steps", *group.optimizer.workspaces)
+        ):
+            group.steps = int(stored[group.prefix("steps") + spec.name])
         candidates = [(type(kernel), id(kernel.params_info)) for kernel in group.kernels]
-        key = (spec.dtype, spec.role, id(combine), id(move), *candidates) if group.elementwise else spec.name
+        key = (
+            (spec.dtype, spec.role, group.steps, id(combine), id(move), *candidates)
+            if group.elementwise
+            else spec.name
+        )
         groups.setdefault(key, group).specs.append(spec)
 
     position = 0

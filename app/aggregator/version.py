@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..errors import CommitError
+from ..errors import CommitError, RegistrationError
 from ..kernels.compiled import all_finite, convert
 from ..kernels.optimizers.kernel import Skip
 from ..tensors.model import Array, Model, read_only
@@ -23,13 +23,11 @@ class Part:
 
     @classmethod
     def load(cls, group: Group, model: Model, stored: Model) -> "Part":
-        """State that is not in `stored`, as after a change of optimizer, starts afresh."""
-        slots, weights = group.optimizer.workspaces, group.join(model)
-        keys = [_prefix(group, slot) + spec.name for slot in slots for spec in group.specs]
-        if all(key in stored for key in [*keys, _steps_key(group)]):
-            state = {slot: group.join(stored, _prefix(group, slot)) for slot in slots}
-            return cls(group, weights, state, int(stored[_steps_key(group)]))
-        return cls(group, weights, {slot: np.zeros(group.size, dtype) for slot, dtype in slots.items()}, 0)
+        state = {
+            slot: group.join(stored, group.prefix(slot)) if group.steps else np.zeros(group.size, dtype)
+            for slot, dtype in group.optimizer.workspaces.items()
+        }
+        return cls(group, group.join(model), state, group.steps)
 
     def successor(self) -> "Part":
         """Space for the next version, which `advance` fills."""
@@ -43,6 +41,11 @@ class Part:
     def advance(self, old: "Part", shard: Shard, aggregate: Array, is_gradient: bool) -> None:
         optimizer, weight = self.group.optimizer, shard.of(self.weights)
         state = {slot: shard.of(array) for slot, array in self.state.items()}
+        if np.shape(aggregate) != weight.shape:
+            choice = self.group.assignment.aggregation
+            raise RegistrationError(
+                f"{choice} gave shape {np.shape(aggregate)} for updates of shape {weight.shape}"
+            )
         with np.errstate(all="ignore"):
             if not isinstance(optimizer, Skip):
                 weight[...] = shard.of(old.weights)
@@ -80,20 +83,12 @@ class Version:
 
     @property
     def state(self) -> dict[str, Array]:
-        """Optimizer state by `kind/slot/tensor`, which doesn't depend on how tensors are grouped."""
-        stored = {}
+        """The optimizer's step counts and slots, by name."""
+        stored: dict[str, Array] = {}
         for part in self.parts:
-            if not isinstance(part.group.optimizer, Skip):
-                stored[_steps_key(part.group)] = np.array(part.steps)
+            group = part.group
+            if not isinstance(group.optimizer, Skip):
+                stored |= {group.prefix("steps") + spec.name: np.array(part.steps) for spec in group.specs}
             for slot, flat in part.state.items():
-                prefix = _prefix(part.group, slot)
-                stored |= {prefix + name: view for name, view in part.group.split(read_only(flat))}
+                stored |= {group.prefix(slot) + name: view for name, view in group.split(read_only(flat))}
         return stored
-
-
-def _prefix(group: Group, slot: str) -> str:
-    return f"{group.assignment.optimizer and group.assignment.optimizer.kind}/{slot}/"
-
-
-def _steps_key(group: Group) -> str:
-    return _prefix(group, "steps") + group.specs[0].name

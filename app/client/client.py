@@ -9,6 +9,7 @@ from ..rounds.messages import GetModel, PullWeights, StartJob
 from ..tensors.model import Array
 from .connection import Connection, File
 from .participant import Participant, Steps, evaluation, plan_of, refinement
+from .tables import RemoteTable
 from .training import Evaluate, Train
 
 T = TypeVar("T")
@@ -46,6 +47,10 @@ class Client:
             final = connection.call(GetModel())
             _drive(connection, evaluation(evaluate, final.tensors, final.iteration, plan_of(assignment)))
             return dict(final.tensors)
+
+    def table(self, name: str) -> RemoteTable:
+        """One of the job's embedding tables."""
+        return RemoteTable(self.connect(), name)
 
     def refine(self, train: Train) -> dict[str, Array]:
         """As the worker of `protocol: hybrid`, train on each aggregate, and return the final model."""

@@ -6,6 +6,7 @@ import os
 import random
 import ssl
 import time
+import uuid
 from typing import Any
 from urllib.parse import quote
 
@@ -15,7 +16,7 @@ import urllib3
 from ..errors import ConnectionFailed, Refusal, TensorError
 from ..rounds.messages import GetModel, Reply, Request, StartJob, UpdateModel
 from ..tensors.wire import decode, encode
-from .http import CLIENT, EARLIER, MESSAGE, TENSORS, checked_id
+from .http import CLIENT, EARLIER, GUEST, MESSAGE, TENSORS, checked_id
 from .progress import tracked
 
 logger = logging.getLogger("kernelyard")
@@ -41,8 +42,12 @@ class Connection:
         cert: File,
         key: File,
     ) -> None:
-        self.url, self._patience = url.rstrip("/"), patience
-        self._headers = {CLIENT: quote(checked_id(client_id))} if client_id is not None else {}
+        self.url, self._patience = str(url).rstrip("/"), patience
+        self._headers = (
+            {CLIENT: quote(checked_id(client_id))}
+            if client_id is not None
+            else {GUEST: f"guest-{uuid.uuid4().hex}"}
+        )
         if token:
             if not (token.strip().isascii() and token.strip().isprintable()):
                 raise ConnectionFailed("the token holds characters that no token has")

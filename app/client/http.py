@@ -8,6 +8,8 @@ EARLIER = "Kernelyard-Earlier"
 """When `then` named requests to follow, a JSON list of the replies that came before this one."""
 CLIENT = "Kernelyard-Client"
 """The caller's id, percent-encoded."""
+GUEST = "Kernelyard-Guest"
+"""A random name, which keeps callers apart where there is neither an id nor a token."""
 TENSORS = "application/octet-stream"
 LONGEST_WAIT = 30.0
 

@@ -49,7 +49,7 @@ def refinement(train: Train, aggregate: Aggregate) -> Steps[None]:
     """A worker's turn under the hybrid protocol."""
     result = _trained(train, aggregate.tensors, plan_of(aggregate))
     with _unless_moved_on():
-        yield PushWeights(iteration=aggregate.iteration, tensors=as_model(result.model))
+        yield PushWeights(attempt=aggregate.attempt, tensors=as_model(result.model))
 
 
 def _trained(train: Train, model: Model, plan: Plan) -> Update:

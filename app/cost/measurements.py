@@ -4,12 +4,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
 from ...config.options import Configurable
 from ..kernels.pool import cpu_seconds
+from ..kernels.pytorch import torch_device
 
 
 @dataclass(slots=True)
@@ -58,6 +59,25 @@ class CpuTime(CostMeasurement):
 
     def read(self) -> float:
         return self.context.cpu_clock()
+
+
+class GpuTime(CostMeasurement):
+    """Seconds between two CUDA events on the current stream. Reading it waits for the GPU."""
+
+    is_time = True
+    _first: Any = None
+
+    def read(self) -> float:
+        torch_device("cuda")
+        import torch
+
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        if self._first is None:
+            self._first = event
+            return 0.0
+        event.synchronize()
+        return float(self._first.elapsed_time(event)) / 1000
 
 
 class Bytes(CostMeasurement):

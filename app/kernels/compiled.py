@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload
 
@@ -55,6 +56,29 @@ def _pointer(context: Any, address: Any, like: Any, offset: Any) -> Any:
 
 pointer = intrinsic(_pointer)
 """`pointer(address, like, offset)[i]` is element `offset + i`, with no checks to stop vectorisation."""
+
+
+def _fetch(context: Any, address: Any) -> Any:
+    def emit(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        byte, int32 = target.get_value_type(types.voidptr), ir.IntType(32)
+        shape = ir.FunctionType(ir.VoidType(), [byte, int32, int32, int32])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [byte], shape)
+        builder.call(prefetch, [builder.inttoptr(arguments[0], byte), int32(0), int32(3), int32(1)])
+        return target.get_dummy_value()
+
+    return types.none(types.intp), emit
+
+
+fetch = intrinsic(_fetch)
+"""Ask for the memory at an address, without waiting for it."""
+
+AHEAD = 8
+
+
+@compiled(inline="always")
+def fetch_row(rows: Array, row: Any, columns: int) -> None:
+    for offset in range(0, columns * rows.itemsize, 64):
+        fetch(rows.ctypes.data + row * rows.strides[0] + offset)
 
 
 def widen(value: Any) -> Any:

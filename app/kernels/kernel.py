@@ -7,8 +7,8 @@ from typing import Any
 from ...config.options import Configurable
 from .params_info import ParamsInfo
 
-Variant = tuple[ParamsInfo, Callable[[Any], Any] | None]
-"""A candidate made from a kernel class: what it serves, and the adapter to wrap the kernel in, if any."""
+Variant = tuple[ParamsInfo, Callable[[Any, Any], Any] | None]
+"""A candidate of a kernel class: what it serves, and any adapter, which is given the kernel and the spec."""
 
 
 class Kernel(Configurable, ABC):

@@ -1,7 +1,7 @@
 """One try at an iteration: who is selected, who has reported, and when it ends."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import CommitError, Refusal, TensorError
@@ -44,10 +44,11 @@ class Attempt:
     def start_clock(self) -> None:
         self.deadline = self.job.clock() + self.rounds.deadline
 
-    def offer(self, candidates: Sequence[str]) -> None:
+    def offer(self, present: Callable[[], Sequence[str]]) -> None:
         """Let the selection fill free places."""
         if self.collecting and len(self.selected) < self.rounds.clients:
             draw = Draw(self.rounds.clients - len(self.selected), self.iteration, self._rng)
+            candidates = [c for c in present() if c not in self.selected] if self.selected else present()
             for client in self.job.selection(candidates, draw):
                 if len(self.selected) < self.rounds.clients:
                     self.selected[client] = None

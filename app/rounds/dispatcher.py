@@ -16,6 +16,7 @@ class Dispatcher:
     def __init__(self, job: Job, round_kernels: Callable[[str], RoundKernel]) -> None:
         self.job = job
         names = [*job.protocol.kernels, *(choice.kind for choice in job.settings.rounds.extra)]
+        names += ["pull_rows", "push_rows"] if job.tables else []
         self.kernels = {name: round_kernels(name) for name in names}
         self._names = {kernel.request: name for name, kernel in reversed(self.kernels.items())}
 

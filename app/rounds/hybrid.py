@@ -1,5 +1,6 @@
 """The hybrid protocol: a trusted worker trains on each aggregate before it is committed."""
 
+import uuid
 from typing import TYPE_CHECKING
 
 from ..errors import CommitError, Refusal
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 class HybridAttempt(Attempt):
     """Once the clients are done, the worker gets a deadline of its own."""
 
+    name = ""
     aggregate: Published | None = None
     refined: Model | None = None
     _failure: CommitError | None = None
@@ -33,6 +35,7 @@ class HybridAttempt(Attempt):
             except CommitError as failure:
                 self._failure = failure
                 return True
+            self.name = uuid.uuid4().hex
             self.start_clock()
             self.job.notify()
         return self.refined is not None or not self.seconds_left
@@ -65,7 +68,11 @@ class PullWeightsKernel(RoundKernel):
 
     def handle(self, job: "Job", client: str, request: PullWeights) -> Aggregate:
         attempt = _refining(job) if job.state == "running" else None
-        return Aggregate(**about(job, attempt), tensors=attempt and attempt.aggregate)
+        return Aggregate(
+            **about(job, attempt),
+            attempt=attempt.name if attempt else "",
+            tensors=attempt and attempt.aggregate,
+        )
 
 
 class PushWeightsKernel(RoundKernel):
@@ -75,10 +82,10 @@ class PushWeightsKernel(RoundKernel):
     roles = ("worker",)
 
     def admit(self, job: "Job", client: str, request: PushWeights) -> None:
-        if (attempt := _refining(job)) is None or attempt.iteration != request.iteration:
-            raise Refusal("late", f"no aggregate of iteration {request.iteration} is waiting for a worker", 0)
+        if (attempt := _refining(job)) is None or attempt.name != request.attempt:
+            raise Refusal("late", "that aggregate is no longer waiting for a worker", 0)
 
     def handle(self, job: "Job", client: str, request: PushWeights) -> Accepted:
         assert isinstance(job.attempt, HybridAttempt)
         job.attempt.refined = writable_copy(job.aggregator.checked(request.tensors))
-        return Accepted(iteration=request.iteration)
+        return Accepted(iteration=job.attempt.iteration)

@@ -1,5 +1,7 @@
 """A running job: its last commit, its open attempt, and the step from one to the next."""
 
+import asyncio
+import inspect
 import logging
 import threading
 import time
@@ -9,10 +11,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from pydantic import JsonValue, TypeAdapter
+from pydantic_core import to_jsonable_python
+
 from ...config.settings import Settings
 from ..cost.ledger import Ledger
 from ..cost.measurements import CostContext
-from ..errors import CommitError, Refusal, StateError
+from ..errors import CommitError, Refusal, StateError, TaskError
 from ..state.commit import Commit, Published, Record
 from ..state.store import Store
 from ..tensors.model import Model
@@ -24,8 +29,11 @@ from .protocols import Protocol
 
 if TYPE_CHECKING:
     from ..aggregator.aggregator import Aggregator
+    from ..cache.table import Table
 
 logger = logging.getLogger("kernelyard")
+
+_PLAN = TypeAdapter(dict[str, JsonValue], config={"allow_inf_nan": False})
 
 
 class Job:
@@ -46,6 +54,7 @@ class Job:
         protocol: Protocol,
         aggregators: "Callable[..., Aggregator]",
         stores: Callable[[Path], Store],
+        tables: "Callable[..., Table]",
         ledger: Ledger,
         selection: Selection,
         planner: Planner,
@@ -59,6 +68,7 @@ class Job:
         self.selection, self._planner, self.clock = selection, planner, clock
         self.aggregator = aggregators(model, buffers=buffers, spill_dir=state_dir)
         self.store = stores(state_dir) if state_dir else None
+        self.tables = {name: tables(name, state_dir) for name in settings.tables}
         self.id, self.lock = uuid.uuid4().hex, threading.RLock()
         self.attempt: Attempt | None = None
         self.evaluation = WeightedMetrics()
@@ -69,6 +79,8 @@ class Job:
         """The reason, while it is paused."""
         self.watchers: list[Callable[[], object]] = []
         """Each is called when an answer of "not yet" may have changed."""
+        self.run_coroutine: Callable[[Any], object] = asyncio.run
+        """How an async `on_commit` is run."""
         self._on_commit, self.roster = on_commit, roster
         self._presence = Presence(clock, settings.rounds.deadline)
         self._failure_limit = settings.rounds.max_failures
@@ -79,9 +91,12 @@ class Job:
             if self.store:
                 stack.enter_context(self.store)
             stack.callback(self.aggregator.close)
+            for table in self.tables.values():
+                stack.enter_context(table)
             if self.store and (stored := self.store.resume(like=self.aggregator.model)):
                 self.aggregator.restore(stored[0].model, stored[1])
                 self.commit = Commit(Published(self.aggregator.model), stored[0].record)
+                self._last_evaluation = (self.store.evaluations.read() or [None])[-1]
             else:
                 self.commit = self._save(Record(iteration=0, time=time.time()))
             self.id = self.store.job if self.store else self.id
@@ -113,17 +128,25 @@ class Job:
             "seconds_left": attempt.seconds_left if attempt else None,
             "failures": self.failures,
             "metrics": commit.record.metrics,
+            "tables": {name: vars(table.statistics) for name, table in self.tables.items()},
             "evaluation": self._evaluation_line() or self._last_evaluation,
         }
 
     def plan(self, iteration: int) -> dict[str, Any]:
-        return dict(self._planner(iteration))
+        """As JSON values. A mapping in the planner's place is the plan of every iteration."""
+        plan = self._planner(iteration) if callable(self._planner) else self._planner
+        try:
+            return _PLAN.validate_python(
+                to_jsonable_python(dict(plan), fallback=lambda value: value.tolist())
+            )
+        except (AttributeError, TypeError, ValueError) as error:
+            raise TaskError(f"a plan should be a mapping of finite JSON values, not {plan!r:.200}") from error
 
     def open(self) -> Attempt:
         """The open attempt. If there is none, one starts with a fresh draw."""
         if self.attempt is None:
             attempt = self.protocol.attempt(self)
-            attempt.offer(self.roster or self._presence.clients())
+            attempt.offer(self._candidates)
             self.attempt = attempt
         return self.attempt
 
@@ -133,7 +156,10 @@ class Job:
         if self.state != "running":
             return None
         if self.attempt and client not in self.attempt.selected:
-            self.attempt.offer([client])
+            before = len(self.attempt.selected)
+            self.attempt.offer(self._candidates)
+            if len(self.attempt.selected) > before + (client in self.attempt.selected):
+                self.notify()  # others were chosen, who may be waiting
         return self.open()
 
     def leave(self, client: str) -> None:
@@ -159,6 +185,8 @@ class Job:
             if self.state == "running" and (attempt := self.attempt) and attempt.is_over():
                 self._conclude(attempt)
                 self.notify()
+            elif self.state == "finished":  # no later commit will come to record it
+                self._record_evaluation()
 
     def pause(self, reason: str) -> None:
         """Updates that are under way still count, but nothing starts or commits."""
@@ -176,6 +204,9 @@ class Job:
     def notify(self) -> None:
         for watcher in self.watchers:
             watcher()
+
+    def _candidates(self) -> Sequence[str]:
+        return self.roster or self._presence.clients()
 
     def _conclude(self, attempt: Attempt) -> None:
         self.attempt, reports = None, attempt.reports
@@ -204,12 +235,15 @@ class Job:
         self.commit, self.failures, self._failure_limit = commit, 0, self.settings.rounds.max_failures
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
         try:
-            self._on_commit(commit)
+            if inspect.iscoroutine(outcome := self._on_commit(commit)):
+                self.run_coroutine(outcome)
         except Exception:
             logger.exception("on_commit failed for iteration %d, which stands", commit.iteration)
 
     def _save(self, record: Record) -> Commit:
         commit = Commit(Published(self.aggregator.model), record)
+        for table in self.tables.values():
+            table.flush()
         if self.store:
             self.store.save(commit, self.aggregator.version.state)
         return commit
@@ -229,7 +263,11 @@ class Job:
         )
 
     def _close_evaluation(self) -> None:
-        line, self.evaluation = self._evaluation_line(), WeightedMetrics()
-        self._last_evaluation = line or self._last_evaluation
-        if self.store and line:
-            self.store.note(self.store.evaluations, line)
+        self._record_evaluation()
+        self.evaluation = WeightedMetrics()
+
+    def _record_evaluation(self) -> None:
+        if (line := self._evaluation_line()) and line != self._last_evaluation:
+            self._last_evaluation = line
+            if self.store:
+                self.store.note(self.store.evaluations, line)

@@ -8,6 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 from ...config.options import Options
 
 MOST_METRICS = 64
+MOST_ROW_BYTES = 1 << 28
 
 Tensors = Annotated[SkipJsonSchema[SkipValidation[Any]], Field(exclude=True, repr=False)]
 """The type of a field named `tensors`: a model, which travels beside the JSON as safetensors."""
@@ -94,6 +95,8 @@ class PushMetrics(Request):
 class Aggregate(Assignment):
     """It has tensors when its state is `train`."""
 
+    attempt: str = ""
+    """Names this aggregate. An iteration that is tried again has another."""
     tensors: Tensors = None
 
 
@@ -106,5 +109,27 @@ class PushWeights(Request):
     kernel = "push_weights"
     reply = Accepted
 
-    iteration: int
+    attempt: str = Field(max_length=64)
+    tensors: Tensors
+
+
+class Rows(Reply):
+    tensors: Tensors
+
+
+class PullRows(Request):
+    kernel = "pull_rows"
+    reply = Rows
+
+    table: str = Field(max_length=100)
+    tensors: Tensors
+
+
+class PushRows(Request):
+    kernel = "push_rows"
+    reply = Reply
+
+    table: str = Field(max_length=100)
+    receipt: str = Field(min_length=1, max_length=64)
+    """Any text that is new for each push, and the same when a push is sent again."""
     tensors: Tensors

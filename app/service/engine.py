@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,9 @@ class Engine:
         self._parallel = ThreadPoolExecutor(16, "kernelyard-request")
         self._waiters: set[asyncio.Future[None]] = set()
         self._stop, self._lock, self._resources = threading.Event(), threading.Lock(), ExitStack()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self.job.watchers.append(self._wake)
+        self.job.run_coroutine = self._on_the_hosts_loop
 
     def start(self) -> None:
         with self._lock, ExitStack() as stack:
@@ -56,6 +59,7 @@ class Engine:
             self._resources.close()
 
     async def run(self, work: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
+        self._loop = asyncio.get_running_loop()
         try:
             future = (self._serial if exclusive else self._parallel).submit(work, *args)
         except RuntimeError:
@@ -73,6 +77,18 @@ class Engine:
         finally:
             self._waiters.discard(change)
 
+    def _on_the_hosts_loop(self, coroutine: Any) -> None:
+        async def logged() -> None:
+            try:
+                await coroutine
+            except Exception:
+                logger.exception("on_commit failed, and the commit stands")
+
+        if self._loop and self._loop.is_running():
+            asyncio.run_coroutine_threadsafe(logged(), self._loop)
+        else:
+            asyncio.run(logged())
+
     def _wake(self) -> None:
         def release(waiters: list[asyncio.Future[None]]) -> None:
             for waiter in waiters:
@@ -86,8 +102,13 @@ class Engine:
                 loop.call_soon_threadsafe(release, [w for w in waiting if w.get_loop() is loop])
 
     def _tick(self) -> None:
+        flushed = dict.fromkeys(self.job.tables.values(), self.job.clock())
         while not self._stop.wait(_TICK):
             try:
                 self.job.advance()
+                for table, last in flushed.items():
+                    if (now := self.job.clock()) - last >= (table.settings.flush_interval or math.inf):
+                        flushed[table] = now
+                        table.flush()
             except Exception:
                 logger.exception("the job failed to advance")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import unquote
 
-from ..client.http import CLIENT
+from ..client.http import CLIENT, GUEST
 from ..errors import Refusal
 
 if TYPE_CHECKING:
@@ -46,4 +46,8 @@ def by_token(tokens: "Tokens") -> Authenticator:
 
 async def by_claim(request: "Request") -> Verdict:
     """Believes everyone, except web pages, which could otherwise reach a server on loopback."""
-    return None if "Origin" in request.headers else Identity(claimed_id(request) or "anonymous", "any")
+    return (
+        None
+        if "Origin" in request.headers
+        else Identity(claimed_id(request) or request.headers.get(GUEST, "anonymous"), "any")
+    )

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Router
@@ -21,6 +22,7 @@ from ..rounds.dispatcher import Dispatcher
 from ..rounds.job import Job
 from ..simulation.task import Task
 from ..tensors.model import Array, Model
+from ..tensors.spec import globs
 from .bodies import Bodies
 from .engine import Engine
 from .identity import Authenticator, Identity, claimed_id
@@ -48,9 +50,12 @@ class Service:
         authenticator: Authenticator,
         tokens: Tokens,
     ) -> None:
-        folder, buffers = state_dir_of(settings), [*buffers, *(task().buffers if settings.job.task else ())]
+        folder, buffers = (
+            state_dir_of(settings),
+            globs(buffers) + globs(task().buffers if settings.job.task else ()),
+        )
         self.job = jobs(first_model() if model is None else model, state_dir=folder, buffers=buffers)
-        self.tokens, self._authenticator = tokens, authenticator
+        self.tokens, self.tables, self._authenticator = tokens, self.job.tables, authenticator
         self._engine, self._metrics = Engine(dispatchers(self.job)), Metrics(self.job)
         self._routes = routes_of(
             self._engine, Bodies(self._engine, folder, settings.server.stall), self._metrics
@@ -140,8 +145,15 @@ class Service:
     async def _identify(self, request: Request) -> Identity:
         authenticate = self._authenticator
         direct = inspect.iscoroutinefunction(authenticate)
-        verdict: Any = authenticate(request) if direct else await self._engine.run(authenticate, request)
-        verdict = await verdict if inspect.isawaitable(verdict) else verdict
+        try:
+            verdict: Any = authenticate(request) if direct else await self._engine.run(authenticate, request)
+            verdict = await verdict if inspect.isawaitable(verdict) else verdict
+        except HTTPException as error:
+            if error.status_code not in (401, 403):
+                raise
+            raise Refusal(
+                "unauthorized" if error.status_code == 401 else "forbidden", str(error.detail)
+            ) from None
         if not verdict:
             raise Refusal("unauthorized", "the request has no valid token or other credentials")
         identity = verdict if isinstance(verdict, Identity) else Identity(verdict)

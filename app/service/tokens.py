@@ -69,5 +69,5 @@ def _read(path: str | Path) -> Identity | None:
     try:
         with open(path, "rb", buffering=0) as file:
             return Identity(**json.loads(file.read()))
-    except FileNotFoundError:
+    except (FileNotFoundError, TypeError, ValueError):  # a damaged file vouches for nobody
         return None

@@ -14,6 +14,7 @@ from ...config.settings import Settings
 from ..client.participant import Participant, evaluation
 from ..client.training import Plan
 from ..cost.ledger import Costs
+from ..errors import UnknownKindError, suggest
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.hooks import FakeClock
 from ..rounds.job import Job
@@ -77,6 +78,7 @@ class Simulation:
         with self._jobs(
             self.first_model, state_dir=self.state_dir, buffers=self.task.buffers, roster=roster, clock=clock
         ) as job:
+            self.task.tables = job.tables
             dispatcher, start = self._dispatchers(job), job.commit.iteration
             on_progress(start, metrics := self._evaluate(dispatcher))
             while job.state != "finished":
@@ -95,6 +97,8 @@ class Simulation:
             )
 
     def _participant(self, job: Job, client: str) -> Participant | None:
+        if client not in self._indices:
+            raise UnknownKindError(f"the selection chose {client!r}. {suggest(client, self._indices, 3)}")
         seed, dropout = self.settings.job.seed, self.settings.simulation.dropout
         if (
             dropout

@@ -1,11 +1,15 @@
 """The interface that users implement to have their own model trained."""
 
+import sysconfig
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from traceback import extract_tb
+from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +17,8 @@ from ...config.options import Configurable
 from ..client.training import Plan, Train, Update
 from ..errors import KernelyardError, TaskError, cause
 from ..tensors.model import Array, Model
+
+_NOT_THEIRS = str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class Task(Configurable, ABC):
 
     buffers: Sequence[str] = ()
     """Globs for float tensors that the optimizer must leave alone, besides running statistics."""
+
+    tables: Mapping[str, Any] = MappingProxyType({})
+    """The job's embedding tables, to pull from and push to. They are set before training starts."""
 
     @abstractmethod
     def first_model(self, rng: np.random.Generator) -> Model:
@@ -86,6 +95,7 @@ def blamed(culprit: str) -> Iterator[None]:
     except KernelyardError:
         raise
     except Exception as error:
-        frames = extract_tb(error.__traceback__)[2:]
-        places = "".join(f"\n  {frame.filename}:{frame.lineno} in {frame.name}" for frame in frames[:8])
+        frames = extract_tb(error.__traceback__)
+        theirs = [f for f in frames if Path(f.filename).is_file() and not f.filename.startswith(_NOT_THEIRS)]
+        places = "".join(f"\n  {f.filename}:{f.lineno} in {f.name}" for f in (theirs or frames)[-8:])
         raise TaskError(f"{culprit} raised {cause(error)}{places}") from error

@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from ..errors import StateError
 
@@ -34,18 +36,37 @@ def explained(action: str) -> Iterator[None]:
         raise StateError(f"can't {action}: {error}") from error
 
 
+@contextmanager
+def only_writer(folder: Path, what: str, advice: str = "") -> Iterator[None]:
+    """Make a folder and hold its lock, which the system releases if the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / "lock", blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise StateError(
+            f"{folder} is in use by another {what}, and can have only one writer{advice}"
+        ) from None
+    try:
+        sync_folder(folder.absolute().parent)
+        yield
+    finally:
+        lock.release()
+
+
 class Journal:
-    """A file of one JSON value a line. A line that a crash cut short is dropped."""
+    """A file of one JSON value a line. A line that is cut short or damaged is passed over."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def read(self) -> list[Any]:
         lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise StateError(f"{self.path} is damaged: {error}") from error
+        values = []
+        for line in lines:
+            with suppress(ValueError):
+                values.append(json.loads(line))
+        return values
 
     def append(self, value: Any) -> None:
         with self.path.open("a+b") as file:

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, Self
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from ...config.settings import Settings
@@ -16,7 +15,7 @@ from ..tensors.files import read_model
 from ..tensors.model import Model, Signature, specs_of
 from ..tensors.wire import encode
 from .commit import Commit, Published, Record
-from .durable import Journal, explained, sync_folder, write_file
+from .durable import Journal, explained, only_writer, sync_folder, write_file
 
 logger = logging.getLogger("kernelyard")
 
@@ -39,25 +38,18 @@ class Store:
         self._commits, self._keep = folder / "commits", settings.job.keep
         self._task = settings.job.task.kind if settings.job.task else None
         self._protocol = settings.protocol.kind
-        self._lock = FileLock(folder / "lock", blocking=False, thread_local=False)
 
     def __enter__(self) -> Self:
+        advice = ". Run one process (no --workers), or give each job a state_dir of its own"
         with explained(f"use {self.folder} as the state folder"), ExitStack() as stack:
-            self._commits.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(self._lock)
-            except Timeout:
-                raise StateError(
-                    f"{self.folder} is in use by another job. A state_dir has one writer, so run one "
-                    "process (no --workers), or give each job a folder of its own"
-                ) from None
-            for folder in self.folder, self.folder.absolute().parent:
-                sync_folder(folder)
-            stack.pop_all()
+            stack.enter_context(only_writer(self.folder, "job", advice))
+            self._commits.mkdir(exist_ok=True)
+            sync_folder(self.folder)
+            self._lock = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._lock.close()
 
     def model_path(self, iteration: int) -> Path:
         return self._commits / f"{iteration:06}" / "model.safetensors"

@@ -15,12 +15,12 @@ from .wire import DTYPES
 
 def read_specs(path: Path) -> list[TensorSpec]:
     """Describe a file's tensors from its header alone."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return _specs(file, path)
 
 
 def read_model(path: Path) -> dict[str, Array]:
-    with _opened(path) as file:
+    with opened(path) as file:
         dtypes = {spec.name: dtype_of(spec.dtype) for spec in _specs(file, path)}
         return {name: file.get_tensor(name).view(dtype) for name, dtype in dtypes.items()}
 
@@ -36,7 +36,7 @@ def _specs(file: Any, path: Path) -> list[TensorSpec]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="np") as file:
             yield file

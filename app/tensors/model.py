@@ -1,5 +1,6 @@
 """Models, and the check that an update fits one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter, eq
@@ -48,6 +49,12 @@ def as_model(tensors: object) -> dict[str, Array]:
 
 def specs_of(model: Model) -> list[TensorSpec]:
     return [TensorSpec(name_of(array.dtype), array.shape, name) for name, array in model.items()]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array that starts on a cache line."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 def read_only(array: Array) -> Array:

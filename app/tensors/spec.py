@@ -49,3 +49,8 @@ def role_of(name: str, buffers: Iterable[str] = ()) -> Role:
 def matches(name: str, glob: str) -> bool:
     """A name matches itself even when it holds brackets."""
     return name == glob or fnmatchcase(name, glob)
+
+
+def globs(given: Iterable[str]) -> list[str]:
+    """A lone string is one glob, and not one for each of its letters."""
+    return [given] if isinstance(given, str) else list(given)

@@ -6,6 +6,7 @@ stall a host's event loop. The tests check both directions against it.
 
 import json
 import math
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -15,7 +16,8 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from ..errors import TensorError
-from .model import Array, Model, dtype_of, name_of
+from .model import Array, Model, dtype_of, specs_of
+from .spec import TensorSpec
 
 DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
@@ -40,19 +42,27 @@ _HEADER = TypeAdapter(dict[str, _Tensor])
 
 def encode(model: Model) -> list[memoryview]:
     """The file, in pieces of at most 1 MiB. The same tensors give the same bytes in any order."""
-    header, parts, offset = {}, [], 0
-    for name, array in sorted(model.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        span = offset, (offset := offset + array.nbytes)
-        header[name] = {"dtype": _CODES[name_of(array.dtype)], "shape": array.shape, "data_offsets": span}
-        parts.append(array.ravel().view(np.uint8).data)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    ordered = dict(sorted(model.items(), key=lambda item: (-item[1].itemsize, item[0])))
+    parts = [
+        memoryview(header_of(specs_of(ordered))),
+        *(a.ravel().view(np.uint8).data for a in ordered.values()),
+    ]
     joined: list[memoryview] = []
-    parts.insert(0, memoryview(len(text).to_bytes(8, "little") + text))
     for small, run in groupby(parts, lambda part: len(part) < _SMALL):
         alike = list(run)
         joined += [memoryview(b"".join(alike))] if small else alike
     return [part[start : start + _PIECE] for part in joined for start in range(0, len(part), _PIECE)]
+
+
+def header_of(specs: Iterable[TensorSpec]) -> bytes:
+    """The start of a file whose tensors follow in this order."""
+    header, offset = {}, 0
+    for spec in specs:
+        span = offset, (offset := offset + spec.size * dtype_of(spec.dtype).itemsize)
+        header[spec.name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def size_limit(model: Model) -> int:

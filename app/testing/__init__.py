@@ -8,8 +8,11 @@ if TYPE_CHECKING:
     from .contracts import (
         AggregationContract as AggregationContract,
         CostContract as CostContract,
+        DeviceContract as DeviceContract,
+        InitializerContract as InitializerContract,
         OptimizerContract as OptimizerContract,
         RoundContract as RoundContract,
+        StoreContract as StoreContract,
         TaskContract as TaskContract,
     )
     from .federation import Federation as Federation

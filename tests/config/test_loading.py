@@ -105,6 +105,10 @@ def test_a_flag_for_a_path_is_text_even_when_it_looks_like_a_number(load):
     assert load(set=["job.state_dir=1E234"]).job.state_dir.name == "1E234"
 
 
+def test_a_date_is_text(load):
+    assert load("job: {plan: {start: 2027-01-02}}").job.plan == {"start": "2027-01-02"}
+
+
 def test_merge_keys_work_and_own_keys_win(load):
     rounds = load("x-base: &base {clients: 4, quorum: 2}\nrounds:\n  quorum: 3\n  <<: *base\n").rounds
     assert (rounds.clients, rounds.quorum) == (4, 3)
@@ -160,7 +164,7 @@ REFUSED = {
     "job: {plan: {lr: [.nan]}}": "finite",
     "job: {state_dir: 1E234}": "Put it in quotes",
     "job: {task: 1E234}": "Put it in quotes",
-    "job: {seed: 2027-13-45}": "can't be read",
+    "job: {seed: !!int x}": "can't be read",
     "optimizer: sgd": "optimizer.lr: is required",
     "optimizer: {kind: sgd, lr: 1, nesterov: true}": "nesterov needs a momentum",
     "rounds: {clients: 3, quorum: 4}": "can't be reached",

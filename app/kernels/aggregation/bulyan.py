@@ -20,6 +20,4 @@ class Bulyan(ByDistance):
         return chosen
 
     def reduce(self, updates: Sequence[Array], weights: Array) -> Array:
-        from .loops import mean_near_median
-
-        return mean_near_median(updates, count=len(updates) - 2 * self.options.byzantine)
+        return self.loops.mean_near_median(updates, count=len(updates) - 2 * self.options.byzantine)

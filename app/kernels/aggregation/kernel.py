@@ -73,7 +73,9 @@ class CollectingKernel(AggregationKernel):
 
 
 def _by_dtype(
-    workspaces: Mapping[str, str], on_integers: Callable[[Any], Any], integer_workspaces: Mapping[str, str]
+    workspaces: Mapping[str, str],
+    on_integers: Callable[[Any, Any], Any],
+    integer_workspaces: Mapping[str, str],
 ) -> list[Variant]:
     return [
         (ParamsInfo({"update": FULL_FLOATS}, workspaces, {"aggregate": "float64"}), None),
@@ -109,7 +111,7 @@ def _from_offsets(offsets: Array, origin: Array) -> Array:
 class StreamingIntegers(StreamingKernel):
     """A streaming kernel on integers and bools. The origin is the first update that has any weight."""
 
-    def __init__(self, kernel: StreamingKernel) -> None:
+    def __init__(self, kernel: StreamingKernel, spec: object) -> None:
         self.kernel, self.options = kernel, kernel.options
         self.elementwise, self.weighted = kernel.elementwise, kernel.weighted
 
@@ -130,7 +132,7 @@ class StreamingIntegers(StreamingKernel):
 class CollectingIntegers(CollectingKernel):
     """A collecting kernel on integers and bools. The origin is the median, which outliers can't move."""
 
-    def __init__(self, kernel: CollectingKernel) -> None:
+    def __init__(self, kernel: CollectingKernel, spec: object) -> None:
         self.kernel, self.options = kernel, kernel.options
         self.elementwise, self.weighted, self.judges = kernel.elementwise, kernel.weighted, kernel.judges
 

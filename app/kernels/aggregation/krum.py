@@ -6,9 +6,10 @@ from pydantic import Field
 from ....config.options import Options as BaseOptions
 from ...tensors.model import Array
 from .kernel import CollectingKernel
+from .portable import Portable
 
 
-class ByDistance(CollectingKernel):
+class ByDistance(Portable, CollectingKernel):
     """A rule that judges whole updates by the squared distances between them."""
 
     class Options(BaseOptions):
@@ -16,13 +17,10 @@ class ByDistance(CollectingKernel):
         """The most updates that may be hostile."""
 
     options: Options
-    elementwise = True
     judges = True
 
     def measure(self, updates: Sequence[Array]) -> Array:
-        from .loops import squared_distances
-
-        return squared_distances(updates)
+        return self.loops.squared_distances(updates)
 
     def scores(self, distances: Array) -> Array:
         """Each of n updates' summed distance to its n - f - 2 nearest neighbours, or to the nearest."""
@@ -48,8 +46,6 @@ class Krum(ByDistance):
         return list(np.argsort(self.scores(evidence), kind="stable")[: self.options.keep])
 
     def reduce(self, updates: Sequence[Array], weights: Array) -> Array:
-        from .loops import add_weighted
-
         total = np.zeros(updates[0].shape)
-        add_weighted(updates, weights, total)
+        self.loops.add_weighted(updates, weights, total)
         return total / len(updates)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...tensors.model import Array
+from ...tensors.model import Array, aligned_empty
 from ..compiled import addresses, compiled, pointer, widen
 
 _SUM_BLOCK = 16384
@@ -60,9 +60,9 @@ def _mean_of_run(updates: Sequence[Array], count: int, first: int, last: int) ->
 
 
 def _tile(rows: int, columns: int, dtype: np.dtype[Any]) -> Array:
-    """Zeros that start on a cache line."""
-    raw = np.zeros(rows * columns * dtype.itemsize + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][: raw.size - 64].view(dtype).reshape(rows, columns)
+    tile = aligned_empty((rows, columns), dtype)
+    tile.fill(0)
+    return tile
 
 
 @lru_cache(maxsize=8)

@@ -2,18 +2,16 @@ from collections.abc import Sequence
 
 from ...tensors.model import Array
 from .kernel import StreamingKernel, Workspace
+from .portable import Portable
 
 
-class Mean(StreamingKernel):
+class Mean(Portable, StreamingKernel):
     """The plain mean, which ignores weights. It suits gradients."""
 
-    elementwise = True
     shard_size = 1 << 20
 
     def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
-        from .loops import add_weighted
-
-        return add_weighted(updates, weights, workspace["sum"])
+        return self.loops.add_weighted(updates, weights, workspace["sum"])
 
     def finish(self, workspace: Workspace, total_weight: float) -> Array:
         return workspace["sum"] / total_weight

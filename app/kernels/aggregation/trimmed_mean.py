@@ -6,9 +6,10 @@ from pydantic import Field
 from ....config.options import Options as BaseOptions
 from ...tensors.model import Array
 from .kernel import CollectingKernel
+from .portable import Portable
 
 
-class TrimmedMean(CollectingKernel):
+class TrimmedMean(Portable, CollectingKernel):
     """The mean of each coordinate, without its extremes (Yin et al., 2018)."""
 
     class Options(BaseOptions):
@@ -16,9 +17,6 @@ class TrimmedMean(CollectingKernel):
         """Of n values, floor(trim * n) are cut from each end."""
 
     options: Options
-    elementwise = True
 
     def reduce(self, updates: Sequence[Array], weights: Array) -> Array:
-        from .loops import mean_of_middle
-
-        return mean_of_middle(updates, cut=math.floor(self.options.trim * len(updates)))
+        return self.loops.mean_of_middle(updates, cut=math.floor(self.options.trim * len(updates)))

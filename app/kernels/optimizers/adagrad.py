@@ -1,7 +1,7 @@
 from typing import Any
 
 from ....config.options import Options as BaseOptions
-from .kernel import NonNegative, RuleKernel, Values
+from .rule import NonNegative, RuleKernel, Values
 
 
 class Adagrad(RuleKernel):
@@ -17,6 +17,10 @@ class Adagrad(RuleKernel):
 
     options: Options
     slots = ("sum",)
+
+    @property
+    def counts_steps(self) -> bool:
+        return bool(self.options.lr_decay)
 
     def coefficients(self, count: int) -> tuple[float, ...]:
         o = self.options

@@ -1,7 +1,7 @@
 from typing import Any
 
 from ....config.options import Options as BaseOptions
-from .kernel import Decay, NonNegative, RuleKernel, Values
+from .rule import Decay, NonNegative, RuleKernel, Values
 
 
 class Adam(RuleKernel):

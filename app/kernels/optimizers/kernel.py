@@ -3,9 +3,7 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
-
-from pydantic import Field
+from typing import ClassVar
 
 from ...tensors.model import Array
 from ...tensors.spec import FLOATS, HALF_FLOATS, INTEGERS
@@ -13,10 +11,6 @@ from ..kernel import Kernel, Variant
 from ..params_info import ParamsInfo
 
 State = Mapping[str, Array]
-Values = tuple[Any, ...]
-
-NonNegative = Annotated[float, Field(ge=0)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerKernel(Kernel):
@@ -47,42 +41,10 @@ class OptimizerKernel(Kernel):
         ]
 
 
-class RuleKernel(OptimizerKernel):
-    """An optimizer that is plain arithmetic on one value. The rule is compiled into a loop."""
-
-    elementwise = True
-
-    @abstractmethod
-    def coefficients(self, count: int) -> tuple[float, ...]:
-        """The numbers that `rule` needs at this step."""
-
-    @staticmethod
-    @abstractmethod
-    def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
-        """The new weight and state. `xp` is the array library, as in `xp.sqrt`."""
-
-    @property
-    def idle_slots(self) -> tuple[str, ...]:
-        """Slots that these options have no use for. They read as zero and take no memory."""
-        return ()
-
-    @property
-    def workspaces(self) -> Mapping[str, str]:
-        return {name: t for name, t in self.params_info.workspaces.items() if name not in self.idle_slots}
-
-    def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
-        from .loops import dense_loop
-
-        idle = self.idle_slots
-        slots = tuple(None if name in idle else state[name].reshape(-1) for name in self.slots)
-        coefficients = tuple(map(weight.dtype.type, self.coefficients(count)))
-        dense_loop(self.rule)(weight.reshape(-1), gradient.reshape(-1), slots, coefficients)
-
-
 class WithMaster(OptimizerKernel):
     """Steps a float32 copy of a 16-bit weight, so that small steps add up and aren't rounded away."""
 
-    def __init__(self, kernel: OptimizerKernel) -> None:
+    def __init__(self, kernel: OptimizerKernel, spec: object) -> None:
         self.kernel, self.options, self.elementwise = kernel, kernel.options, kernel.elementwise
 
     @property
@@ -103,7 +65,7 @@ class Skip(OptimizerKernel):
     elementwise = True
     shard_size = sys.maxsize
 
-    def __init__(self, kernel: OptimizerKernel | None = None) -> None:
+    def __init__(self, kernel: OptimizerKernel | None = None, spec: object = None) -> None:
         self.options = kernel and kernel.options
 
     def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:

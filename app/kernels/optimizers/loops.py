@@ -12,8 +12,8 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 
 from ...tensors.model import Array
-from ..compiled import compiled
-from .kernel import Values
+from ..compiled import AHEAD, compiled, fetch_row, pointer
+from .rule import Values
 
 Loop = Callable[..., None]
 
@@ -57,6 +57,31 @@ def dense_loop(rule: Callable[..., Any]) -> Loop:
         for i in range(len(weight)):
             weight[i], state = rule(np, weight[i], gradient[i], load(slots, i, weight[i]), coefficients)
             store(slots, i, state)
+
+    return _compiled_around(rule, loop)
+
+
+@cache
+def row_loop(rule: Callable[..., Any]) -> Loop:
+    def loop(
+        rows: Array,
+        at: Array,
+        gradients: Array,
+        weights: Values,
+        slots: Values,
+        table: Values,
+        choices: Array,
+    ) -> None:
+        width, dim, like = rows.shape[1], gradients.shape[1], np.float32(0)
+        for j in range(len(at)):
+            fetch_row(rows, at[min(j + AHEAD, len(at) - 1)], width)
+            coefficients, start = load(table, choices[j], like), at[j] * width
+            gradient = pointer(gradients.ctypes.data, like, j * dim)
+            for i in range(dim):
+                weight, state = load(weights, start + i, like)[0], load(slots, start + i, like)
+                weight, state = rule(np, weight, gradient[i], state, coefficients)
+                store(weights, start + i, (weight,))
+                store(slots, start + i, state)
 
     return _compiled_around(rule, loop)
 

@@ -3,7 +3,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from ....config.options import Options as BaseOptions
-from .kernel import NonNegative, RuleKernel, Values
+from .rule import NonNegative, RuleKernel, Values
 
 
 class Sgd(RuleKernel):
@@ -30,6 +30,10 @@ class Sgd(RuleKernel):
     @property
     def idle_slots(self) -> tuple[str, ...]:
         return () if self.options.momentum else self.slots
+
+    @property
+    def counts_steps(self) -> bool:
+        return bool(self.options.momentum and self.options.dampening)
 
     def coefficients(self, count: int) -> tuple[float, ...]:
         o = self.options

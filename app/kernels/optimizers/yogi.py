@@ -3,7 +3,7 @@ from typing import Any
 from pydantic import Field
 
 from ....config.options import Options as BaseOptions
-from .kernel import Decay, NonNegative, RuleKernel, Values
+from .rule import Decay, NonNegative, RuleKernel, Values
 
 
 class Yogi(RuleKernel):
@@ -17,6 +17,10 @@ class Yogi(RuleKernel):
 
     options: Options
     slots = ("exp_avg", "exp_avg_sq")
+
+    @property
+    def counts_steps(self) -> bool:
+        return False
 
     def coefficients(self, count: int) -> tuple[float, ...]:
         beta1, beta2 = self.options.betas

@@ -41,3 +41,12 @@ def test_a_rule_inherits_the_options_that_it_leaves_out(build):
 def test_a_wrong_rule_is_an_error(write, rule, message):
     with pytest.raises(ky.SettingsError, match=message):
         commit(ky.build_container(ky.load_settings(write("job.yaml", f"rules:\n- {rule}"))))
+
+
+def test_one_glob_for_buffers_needs_no_list_and_must_match(ky_container):
+    model = {name: np.ones(1) for name in NAMES}
+    assert [a.spec.role for a in ky_container.aggregator(model, buffers="em*").assignments].count(
+        "buffer"
+    ) == 2
+    with pytest.raises(ky.KernelyardError, match="'emas' matches no tensor"):
+        ky_container.aggregator(model, buffers=["emas"])

@@ -31,7 +31,7 @@ def test_check_passes_or_lists_each_problem(report, write):
 def test_list_shows_each_familys_kinds_and_options(report, shell):
     listing = report("list")
     assert listing["optimizer_kernels"]["sgd"]["options"]["lr"]["required"]
-    assert list(listing["cost_measurements"])[:4] == ["wall", "cpu", "bytes", "no_op"]
+    assert list(listing["cost_measurements"]) == ["wall", "cpu", "gpu", "bytes", "no_op"]
     assert "byzantine=1, keep=1" in shell("kernelyard", "list").stdout
 
 

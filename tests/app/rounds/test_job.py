@@ -124,3 +124,13 @@ def test_a_host_chooses_clients_and_plans_and_hears_of_commits(ky_override, ky_f
     )
     commit = ky_federation(w(0)).iterate(dict.fromkeys("abc", lambda model, plan: ky.Update(w(plan.value))))
     assert (commits, commit.record.clients, commit.model["w"]) == ([commit], ["b", "c"], 10)
+
+
+def test_a_selection_can_wait_for_a_cohort(ky_override, ky_federation):
+    ky_override(
+        selection=lambda clients, draw: clients if len(clients) > 1 else [],
+        plan={"betas": (np.float32(1), 2)},
+    )
+    federation = ky_federation(w(0))
+    assert [federation.call(client, StartJob()).state for client in "aba"] == ["wait", "train", "train"]
+    assert federation.call("a", StartJob()).plan == {"betas": [1, 2]}

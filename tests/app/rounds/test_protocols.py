@@ -35,16 +35,17 @@ def test_the_worker_waits_its_turn_and_the_clients_then_are_late(ky_federation):
     federation.call("a", UpdateModel(iteration=1, tensors=model(4)))
     assert federation.call("w", PullWeights()).pending
     federation.wait(60)
-    assert federation.call("w", PullWeights()).tensors["w"] == 4
+    aggregate = federation.call("w", PullWeights())
+    assert aggregate.tensors["w"] == 4
     for client, request, code in [
         ("b", UpdateModel(iteration=1, tensors=model(4)), "late"),
-        ("w", PushWeights(iteration=2, tensors=model(5)), "late"),
-        ("w", PushWeights(iteration=1, tensors=model(np.nan)), "bad_update"),
+        ("w", PushWeights(attempt="earlier", tensors=model(5)), "late"),
+        ("w", PushWeights(attempt=aggregate.attempt, tensors=model(np.nan)), "bad_update"),
     ]:
         with pytest.raises(ky.Refusal) as refusal:
             federation.call(client, request)
         assert refusal.value.code == code
-    federation.call("w", PushWeights(iteration=1, tensors=model(5)))
+    federation.call("w", PushWeights(attempt=aggregate.attempt, tensors=model(5)))
     assert federation.model["w"] == 5
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 
 import kernelyard as ky
 
@@ -114,7 +114,7 @@ def test_a_restart_with_other_round_settings_keeps_the_model(served, tmp_path):
         job = {"state_dir": tmp_path / "state", "iterations": iterations}
         with served(MODEL, job=job, rounds={"clients": clients}, server={"auth": "none"}) as service:
             with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda n, url=service.url: ky.Client(url, str(n)).run(step), range(clients)))
+                list(pool.map(lambda n, url=service.url: ky.Client(url).run(step), range(clients)))
             assert service.model["w"][0] == iterations
 
 
@@ -139,3 +139,22 @@ def test_the_example_host_trains_digits(root, tmp_path, spawn, port):
     ]
     assert all(json.loads(join.communicate(timeout=200)[0])["metrics"]["accuracy"] >= 0.95 for join in joins)
     assert httpx.get(f"{url}/commits").json()[-1]["clients"] == ["site0", "site1", "site2"]
+
+
+def test_hooks_may_be_async_and_refuse_as_fastapi_does(served, until):
+    commits = []
+
+    async def authenticate(request):
+        if "Authorization" not in request.headers:
+            raise HTTPException(401, "who are you?")
+        return "a"
+
+    async def on_commit(commit):
+        commits.append(commit.iteration)
+
+    fakes = {"authenticator": authenticate, "on_commit": on_commit}
+    url = served(MODEL, fakes, rounds={"clients": 1}, job={"iterations": 2}).url
+    with pytest.raises(ky.Refusal, match="who are you"):
+        ky.Client(url).run(step)
+    ky.Client(url, token="any").run(step)
+    assert until(lambda: commits == [1, 2])

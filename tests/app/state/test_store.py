@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import kernelyard as ky
+from kernelyard.app.rounds.messages import PushMetrics
 from kernelyard.app.testing import Federation
 
 SETTINGS = {"rounds": {"clients": 1, "max_failures": 1}, "optimizer": {"kind": "adam", "lr": 0.1}}
@@ -146,3 +147,18 @@ def test_a_kill_at_each_write_step_leaves_the_old_commit_or_the_new(build, tmp_p
                 : iteration + 1
             ]
     assert min(seen.count(1), seen.count(2)) > 5
+
+
+def test_new_rules_leave_each_tensors_optimizer_state_as_it_was(build, tmp_path):
+    model = MODEL | {"a": np.float32([5])}
+    whole = run(build(**SETTINGS), None, 4, model)
+    run(build(**SETTINGS), tmp_path, 2, model)
+    run(build(**SETTINGS, rules=[{"match": "a", "freeze": True}]), tmp_path, 1, model)
+    assert np.array_equal(run(build(**SETTINGS), tmp_path, 1, model).model["w"], whole.model["w"])
+
+
+def test_the_last_evaluation_is_on_disk_while_a_finished_job_stays_open(build, tmp_path):
+    with Federation(build(job={"iterations": 1}, **SETTINGS), MODEL, tmp_path) as federation:
+        federation.iterate({"a": train})
+        federation.call("a", PushMetrics(iteration=1, metrics={"loss": 2}))
+        assert json.loads((tmp_path / "evaluations.jsonl").read_text())["metrics"] == {"loss": 2}

@@ -12,14 +12,18 @@ EXAMPLES = {
     "get_model": messages.GetModel(),
     "update_model": messages.UpdateModel(iteration=1, tensors={}),
     "pull_weights": messages.PullWeights(),
-    "push_weights": messages.PushWeights(iteration=1, tensors={}),
+    "push_weights": messages.PushWeights(attempt="a", tensors={}),
+    "pull_rows": messages.PullRows(table="t", tensors={}),
+    "push_rows": messages.PushRows(table="t", receipt="r", tensors={}),
     "push_metrics": messages.PushMetrics(iteration=0, metrics={"loss": 1}),
 }
 CONTRACTS = [getattr(testing, name) for name in testing.__all__ if name.endswith("Contract")]
 
 for contract in CONTRACTS:
     family = getattr(ky.Container(), contract.family)
-    for kind in family.known():
+    for kind in sorted(
+        set(family.known()) - {"cuda", "torch", "gpu", "redis"}
+    ):  # tested where they are set up
         globals()[f"Test_{contract.family}_{kind}"] = type(
             "Test",
             (contract,),
@@ -27,6 +31,7 @@ for contract in CONTRACTS:
                 "implementation": family.entries(kind)[0].implementation,
                 "options": {"lr": 0.5} if kind == "sgd" else {},
                 "request": EXAMPLES.get(kind),
+                "name": kind,
             },
         )
 

@@ -1,0 +1,1 @@
+"""Embedding tables: hot rows on a device, over a backing store."""

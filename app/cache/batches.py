@@ -1,0 +1,27 @@
+"""Checks the ids and gradients that a table is given."""
+
+from typing import Any
+
+import numpy as np
+
+from ..errors import TensorError
+from ..tensors.model import Array, as_model
+
+
+def checked_ids(ids: Any) -> Array:
+    """A copy as int64, in the shape that they came in."""
+    given = as_model({"ids": ids})["ids"]
+    if given.size and given.dtype.kind not in "iu":
+        raise TensorError(f"ids should be integers, not {given.dtype}")
+    if given.dtype == np.uint64 and given.size and given.max() >= 2**63:
+        raise TensorError(f"the id {given.max()} is beyond int64")
+    return np.array(given, np.int64, order="C")
+
+
+def checked_gradients(gradients: Any, shape: tuple[int, ...]) -> Array:
+    """As contiguous float32 rows."""
+    given = as_model({"gradients": gradients})["gradients"]
+    if given.shape != shape:
+        raise TensorError(f"the gradients have shape {given.shape}, not {shape}")
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(given, np.float32).reshape(-1, shape[-1])

@@ -1,0 +1,1 @@
+"""Device memory. A device moves rows, and has no say in which."""

@@ -1,0 +1,35 @@
+import numpy as np
+
+from ...errors import UnavailableError
+from ...tensors.model import Array, aligned_empty
+from .device import CacheDevice
+
+
+class CpuDevice(CacheDevice):
+    """The host's memory, moved by compiled loops."""
+
+    def __init__(self, name: str = "cpu") -> None:
+        if name != "cpu":
+            raise UnavailableError(f"there is no device {name}. The host is just `cpu`")
+        super().__init__(name)
+
+    def allocate(self, rows: int, width: int) -> Array:
+        return aligned_empty((rows, width), np.dtype(np.float32))
+
+    def to_device(self, host: Array) -> Array:
+        return host
+
+    def to_host(self, block: Array) -> Array:
+        return block
+
+    def gather(self, rows: Array, slots: Array, columns: int) -> Array:
+        from ..loops import copy_rows
+
+        block = self.allocate(len(slots), columns)
+        copy_rows(rows, slots, block, np.arange(len(slots)))
+        return block
+
+    def scatter(self, rows: Array, slots: Array, values: Array) -> None:
+        from ..loops import copy_rows
+
+        copy_rows(values, np.arange(len(slots)), rows, slots)

@@ -1,0 +1,62 @@
+from typing import Any
+
+import numpy as np
+
+from ...errors import UnavailableError
+from ...kernels.pytorch import torch_device
+from ...tensors.model import Array
+from .device import Block, CacheDevice
+
+
+class TorchDevice(CacheDevice):
+    """A PyTorch device: `cuda`, `cuda:1`, or `torch:cpu` for the same code with no GPU.
+
+    Copies go through pinned buffers on a stream of their own, and events order them with the work.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._device = torch_device(name)
+        import torch
+
+        self._torch: Any = torch
+        self._backend: Any = torch.get_device_module(self._device)
+        self._pinned = self._device.type == "cuda"
+        self._copying = self._backend.Stream(self._device)
+
+    def allocate(self, rows: int, width: int) -> Block:
+        try:
+            return self._torch.empty((rows, width), dtype=self._torch.float32, device=self._device)
+        except RuntimeError as error:
+            raise UnavailableError(f"{self.name} has no room for {rows:,} rows: {error}") from error
+
+    def to_device(self, host: Array) -> Block:
+        source = self._torch.from_numpy(np.require(host, requirements=["C", "W"]))
+        staged = self._torch.empty_like(source, pin_memory=self._pinned).copy_(source)
+        working, copied = self._backend.current_stream(self._device), self._backend.Event()
+        with self._backend.stream(self._copying):
+            block = staged.to(self._device, non_blocking=True)
+            copied.record(self._copying)
+        copied.wait(working)
+        if self._pinned:
+            block.record_stream(working)  # or the allocator could reuse it while the work still reads it
+        return block
+
+    def to_host(self, block: Block) -> Array:
+        staged = self._torch.empty(block.shape, dtype=block.dtype, pin_memory=self._pinned)
+        self._copying.wait_stream(self._backend.current_stream(self._device))
+        with self._backend.stream(self._copying):
+            staged.copy_(block, non_blocking=True)
+            (copied := self._backend.Event()).record(self._copying)
+        copied.synchronize()
+        host: Array = staged.numpy()
+        return host
+
+    def gather(self, rows: Block, slots: Array, columns: int) -> Block:
+        return rows[:, :columns].index_select(0, self.to_device(slots))
+
+    def scatter(self, rows: Block, slots: Array, values: Block) -> None:
+        rows.index_copy_(0, self.to_device(slots), values)
+
+    def synchronize(self) -> None:
+        self._backend.synchronize(self._device)

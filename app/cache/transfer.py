@@ -1,0 +1,74 @@
+"""Tables as safetensors files, a batch at a time, since they may be larger than memory."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import TensorError
+from ..state.durable import explained
+from ..tensors.files import opened, read_specs
+from ..tensors.model import Array, dtype_of
+from ..tensors.spec import TensorSpec
+from ..tensors.wire import header_of
+from .batches import checked_ids
+
+Columns = Mapping[str, slice]
+
+_BATCH_VALUES = 1 << 23
+
+
+def export_rows(path: Path, ids: Array, columns: Columns, load: Callable[[Array], Array]) -> None:
+    specs = [
+        TensorSpec("float32", (len(ids), span.stop - span.start), name) for name, span in columns.items()
+    ]
+    header, draft = (
+        header_of([TensorSpec("int64", ids.shape, "ids"), *specs]),
+        path.with_name(f"{path.name}.draft"),
+    )
+    batch = _batch(columns)
+    with explained(f"write {path}"):
+        with draft.open("wb") as file:
+            file.writelines([header, ids.data])
+            for start in range(0, len(ids), batch):
+                rows = load(ids[start : start + batch])
+                for span in columns.values():
+                    before = len(ids) * span.start + start * (span.stop - span.start)
+                    file.seek(len(header) + ids.nbytes + 4 * before)
+                    file.write(rows[:, span].tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def read_rows(path: Path, columns: Columns) -> Iterator[tuple[Array, Array]]:
+    """With no `ids`, rows count from 0, as in an `nn.Embedding`. State that is absent is zero."""
+    specs = {spec.name: spec for spec in read_specs(path)}
+    if "weight" not in specs or specs.keys() - {"ids", *columns}:
+        raise TensorError(
+            f"{path} holds {list(specs)[:9]}. The table takes weight, and any of ids, {list(columns)[1:]}"
+        )
+    count, batch = (*specs["weight"].shape, 0)[0], _batch(columns)
+    for name, spec in specs.items():
+        dtype_of(spec.dtype)
+        if spec.shape != (
+            shape := (count,) if name == "ids" else (count, columns[name].stop - columns[name].start)
+        ):
+            raise TensorError(f"{path}: tensor {name!r} has shape {spec.shape}, not {shape}")
+    with opened(path) as file:
+        ids = checked_ids(file.get_tensor("ids")) if "ids" in specs else np.arange(count)
+        if len(np.unique(ids)) < count:
+            raise TensorError(f"{path}: some of its ids are repeated")
+        for start in range(0, count, batch):
+            stop = min(count, start + batch)
+            rows = np.zeros((stop - start, max(span.stop for span in columns.values())), np.float32)
+            for name in specs.keys() - {"ids"}:
+                rows[:, columns[name]] = file.get_slice(name)[start:stop]
+            if not np.isfinite(rows).all():
+                raise TensorError(f"{path} holds a value that is not finite")
+            yield ids[start:stop], rows
+
+
+def _batch(columns: Columns) -> int:
+    return 1 + _BATCH_VALUES // max(int(span.stop) for span in columns.values())

@@ -1,0 +1,105 @@
+"""Optimizers that are one rule, which serves dense tensors, rows and PyTorch devices alike."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ...tensors.model import Array
+from ...tensors.spec import TensorSpec
+from ..kernel import Variant
+from ..pytorch import TORCH_DEVICES, to_tensor, torch_device
+from .kernel import OptimizerKernel, State, WithMaster
+
+Values = tuple[Any, ...]
+
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class RuleKernel(OptimizerKernel):
+    """An optimizer that is plain arithmetic on one value. The rule is compiled into a loop."""
+
+    elementwise = True
+
+    @abstractmethod
+    def coefficients(self, count: int) -> tuple[float, ...]:
+        """The numbers that `rule` needs at this step."""
+
+    @staticmethod
+    @abstractmethod
+    def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
+        """The new weight and state. `xp` is the array library, as in `xp.sqrt`."""
+
+    @property
+    def idle_slots(self) -> tuple[str, ...]:
+        """Slots that these options have no use for. They read as zero and take no memory."""
+        return ()
+
+    @property
+    def workspaces(self) -> Mapping[str, str]:
+        return {name: t for name, t in self.params_info.workspaces.items() if name not in self.idle_slots}
+
+    def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
+        from .loops import dense_loop
+
+        idle = self.idle_slots
+        slots = tuple(None if name in idle else state[name].reshape(-1) for name in self.slots)
+        coefficients = tuple(map(weight.dtype.type, self.coefficients(count)))
+        dense_loop(self.rule)(weight.reshape(-1), gradient.reshape(-1), slots, coefficients)
+
+    @property
+    def counts_steps(self) -> bool:
+        """False if, under these options, the coefficients are the same at every step."""
+        return True
+
+    def step_tensors(self, tensors: Mapping[str, Any], gradient: Any, coefficients: Values) -> None:
+        """A step, in place, on PyTorch tensors: `weight`, and those of the state."""
+        import torch
+
+        state = tuple(tensors.get(name, gradient.new_zeros(())) for name in self.slots)
+        weight, state = self.rule(torch, tensors["weight"], gradient, state, coefficients)
+        for name, values in zip(("weight", *self.slots), (weight, *state), strict=True):
+            if name in tensors:
+                tensors[name].copy_(values)
+
+    @classmethod
+    def variants(cls) -> list[Variant]:
+        from .rows import RowKernel, TorchRowKernel
+
+        dense = super().variants()
+        singles, doubles, halves = (replace(info, device=TORCH_DEVICES) for info, _ in dense[:3])
+        return [
+            *dense,
+            (replace(dense[0][0], layout="rows"), RowKernel),
+            (singles, OnTorch),
+            (doubles, OnTorch),
+            (halves, master_on_torch),
+            (replace(singles, layout="rows"), TorchRowKernel),
+        ]
+
+
+class OnTorch(OptimizerKernel):
+    """The state stays on the host, where commits are made, and each shard visits the device for its step."""
+
+    elementwise = True
+
+    def __init__(self, kernel: RuleKernel, spec: TensorSpec) -> None:
+        self.kernel, self.options, self._device = kernel, kernel.options, torch_device(spec.device)
+
+    @property
+    def workspaces(self) -> Mapping[str, str]:
+        return self.kernel.workspaces
+
+    def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
+        arrays = {"weight": weight} | {name: state[name] for name in self.kernel.slots if name in state}
+        tensors = {name: to_tensor(array, self._device) for name, array in arrays.items()}
+        self.kernel.step_tensors(tensors, to_tensor(gradient, self._device), self.kernel.coefficients(count))
+        for name, array in arrays.items():
+            array[...] = tensors[name].cpu().numpy()
+
+
+def master_on_torch(kernel: RuleKernel, spec: TensorSpec) -> WithMaster:
+    return WithMaster(OnTorch(kernel, spec), spec)

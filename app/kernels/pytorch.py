@@ -1,0 +1,36 @@
+"""What the candidates for PyTorch devices share."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..errors import UnavailableError
+from ..extras import needs_extra
+from ..tensors.model import Array, name_of
+
+TORCH_DEVICES = ("cuda", "torch:cpu")
+
+
+@cache
+def torch_device(name: str) -> Any:
+    """PyTorch's device for one of our names, or an error that says what is missing."""
+    with needs_extra("torch", f"the device {name}"):
+        import torch
+    if name == "torch:cpu":
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise UnavailableError(f"there is no device {name}. PyTorch's are cuda, cuda:N and torch:cpu")
+    if torch.version.cuda is None and torch.version.hip is None:
+        raise UnavailableError(f"{name} needs a CUDA build of PyTorch, and this is {torch.__version__}")
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise UnavailableError(f"there is no {name}: PyTorch sees {count} GPUs")
+    return torch.device("cuda", int(index or 0))
+
+
+def to_tensor(array: Array, device: Any) -> Any:
+    import torch
+
+    bits = torch.from_numpy(np.require(array, requirements=["C", "W"]).view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, name_of(array.dtype))).to(device)

@@ -1,0 +1,54 @@
+"""The round kernels that serve a job's tables."""
+
+from typing import TYPE_CHECKING
+
+from ..errors import Refusal, suggest
+from .kernels import RoundKernel
+from .messages import MOST_ROW_BYTES, PullRows, PushRows, Reply, Rows
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+class _RowsKernel(RoundKernel):
+    exclusive = False  # a table has a lock of its own
+
+    def most_bytes(self, job: "Job") -> int:
+        return MOST_ROW_BYTES
+
+    def admit(self, job: "Job", client: str, request: PullRows | PushRows) -> None:
+        if request.table not in job.tables:
+            raise Refusal(
+                "unknown", f"there is no table {request.table!r}. {suggest(request.table, job.tables)}"
+            )
+
+    @staticmethod
+    def expect(request: PullRows | PushRows, *names: str) -> None:
+        if set(request.tensors) != set(names):
+            raise Refusal("malformed", f"the tensors should be {' and '.join(names)}")
+
+
+class PullRowsKernel(_RowsKernel):
+    """Returns the `rows` of a table's `ids`."""
+
+    request = PullRows
+
+    def handle(self, job: "Job", client: str, request: PullRows) -> Rows:
+        self.expect(request, "ids")
+        table, ids = job.tables[request.table], request.tensors["ids"]
+        if ids.size * table.dim * 4 > MOST_ROW_BYTES:
+            raise Refusal("too_large", f"the rows would be larger than the limit of {MOST_ROW_BYTES:,} bytes")
+        return Rows(tensors={"rows": table.pull(ids)})
+
+
+class PushRowsKernel(_RowsKernel):
+    """Applies `gradients` to the rows of a table's `ids`, once for each receipt."""
+
+    request = PushRows
+
+    def handle(self, job: "Job", client: str, request: PushRows) -> Reply:
+        self.expect(request, "ids", "gradients")
+        table, tensors = job.tables[request.table], request.tensors
+        durable = table.settings.flush_interval is None
+        table.push_once(client, request.receipt, tensors["ids"], tensors["gradients"], flush=durable)
+        return Reply()

@@ -1,0 +1,38 @@
+import pytest
+
+
+@pytest.fixture(params=["cpu", "torch:cpu", "cuda"])
+def device(request):
+    if request.param != "cpu":
+        torch = pytest.importorskip("torch")
+        if request.param == "cuda" and not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def table(build):
+    def table(device="cpu", seed=0, name="t", **settings):
+        return build(
+            device=device, job={"seed": seed}, tables={name: {"dim": 3, **settings}}
+        ).embedding_table(name)
+
+    return table
+
+
+@pytest.fixture
+def new_store(request, tmp_path, until):
+    """For a test parametrised by `store`: a function that gives the settings of an empty one."""
+    kind, numbers = request.node.callspec.params["store"], iter(range(10**6))
+    if kind in ("memory", "disk"):
+        return lambda: {"kind": kind} | ({"path": tmp_path / str(next(numbers))} if kind == "disk" else {})
+    start = request.getfixturevalue("redis_server")
+    nodes = [start("--cluster-enabled", "yes") for _ in "ab"] if kind == "cluster" else [start()]
+    if kind == "cluster":
+        for node, slots in zip(nodes, [(0, 8191), (8192, 16383)], strict=True):
+            node.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+        nodes[0].execute_command("CLUSTER", "MEET", "127.0.0.1", *nodes[1].ports)
+        until(
+            lambda: all("cluster_state:ok" in str(node.execute_command("CLUSTER", "INFO")) for node in nodes)
+        )
+    return lambda: {"kind": "redis", "url": nodes[0].url, "prefix": f"p{next(numbers)}", "lease": 1}
