@@ -49,13 +49,16 @@ class Cache:
         self._stamps, self._uses = np.zeros(self._capacity, np.int64), np.zeros(self._capacity, np.uint8)
         self.changed = np.zeros(self._capacity, bool)
         self._hand = self._now = self._last_batch = 0
+        self._pulled: tuple[Array | None, Array] = None, self._ids[:0]
 
     def admit(self, ids: Array, *, pull: bool = False, ahead: bool = False) -> tuple[Array, Array]:
         """Bring distinct ids in. Returns their slots, -1 for those that don't fit, and the rows of those.
 
         Rows that are fetched `ahead` leave the last batch's where they are.
         """
-        self._now += 1
+        if not (pull or ahead) and ids is self._pulled[0]:  # a push after its pull, with nothing between
+            return self._pulled[1], self.load(ids[:0])
+        self._now, self._pulled = self._now + 1, (None, ids[:0])
         self._last_batch = self._last_batch if ahead else self._now
         slots = self._index.find(ids)
         absent = np.flatnonzero(slots < 0)
@@ -71,6 +74,7 @@ class Cache:
         if pull:
             self.statistics.hits += len(ids) - len(absent)
             self.statistics.misses += len(absent)
+            self._pulled = (None if len(rows) else ids), slots
         return slots, rows
 
     def load(self, ids: Array) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.compiled import AHEAD, compiled, fetch, fetch_row, pointer
+from ..kernels.compiled import AHEAD, compiled, fetch, pointer
 from ..tensors.model import Array
 
 MOST_USES = 7
@@ -109,16 +109,24 @@ def sweep(stamps: Array, uses: Array, hand: int, keep_from: int, now: int, wante
     return victims[:found], hand
 
 
+def row_addresses(rows: Array, positions: Array | None = None) -> Array:
+    """Where the rows of a contiguous float32 array start: all of them, or those at `positions`."""
+    return _row_addresses(rows, np.arange(len(rows)) if positions is None else positions)
+
+
 @compiled()
-def copy_rows(source: Array, old: Array, target: Array, new: Array) -> None:
-    """As much of each row as fits."""
-    columns, like = min(source.shape[1], target.shape[1]), np.float32(0)
-    for i in range(len(old)):
-        later = min(i + AHEAD, len(old) - 1)
-        fetch_row(source, old[later], columns)
-        fetch_row(target, new[later], columns)
-        values = pointer(source.ctypes.data, like, old[i] * source.shape[1])
-        copies = pointer(target.ctypes.data, like, new[i] * target.shape[1])
+def _row_addresses(rows: Array, positions: Array) -> Array:
+    return np.int64(rows.ctypes.data) + positions * rows.strides[0]
+
+
+@compiled()
+def copy_rows(sources: Array, targets: Array, columns: int) -> None:
+    for i in range(len(sources)):
+        later = min(i + AHEAD, len(sources) - 1)
+        for offset in range(0, 4 * columns, 64):
+            fetch(sources[later] + offset)
+            fetch(targets[later] + offset)
+        values, copies = pointer(sources[i], np.float32(0), 0), pointer(targets[i], np.float32(0), 0)
         for column in range(columns):
             copies[column] = values[column]
 

@@ -23,13 +23,14 @@ class CpuDevice(CacheDevice):
         return block
 
     def gather(self, rows: Array, slots: Array, columns: int) -> Array:
-        from ..loops import copy_rows
+        from ..loops import copy_rows, row_addresses
 
         block = self.allocate(len(slots), columns)
-        copy_rows(rows, slots, block, np.arange(len(slots)))
+        copy_rows(row_addresses(rows, slots), row_addresses(block), columns)
         return block
 
     def scatter(self, rows: Array, slots: Array, values: Array) -> None:
-        from ..loops import copy_rows
+        from ..loops import copy_rows, row_addresses
 
-        copy_rows(values, np.arange(len(slots)), rows, slots)
+        values = np.ascontiguousarray(values, np.float32).reshape(len(slots), rows.shape[1])
+        copy_rows(row_addresses(values), row_addresses(rows, slots), rows.shape[1])

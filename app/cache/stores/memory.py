@@ -12,34 +12,38 @@ class MemoryStore(RowStore):
     slow = False
 
     def open(self, table: str, width: int, state_dir: Path | None) -> None:
-        self.rows = np.empty((0, width), np.float32)
+        self.width = width
         self.clear()
 
     def clear(self) -> None:
         from ..index import Index
 
-        self.index, self.notes = Index(len(self.rows)), dict[str, bytes]()
+        # Rows never move, so the index holds their addresses, and growing copies nothing.
+        self.index, self.notes = Index(), dict[str, bytes]()
+        self._blocks: list[Array] = []
+        self._unused = np.empty((0, self.width), np.float32)
 
     def read(self, ids: Array, rows: Array) -> Array:
-        from ..loops import copy_rows
+        from ..loops import copy_rows, row_addresses
 
-        positions = self.index.find(ids)
-        found = np.flatnonzero(positions >= 0)
-        copy_rows(self.rows, positions[found], rows, found)
-        return np.flatnonzero(positions < 0)
+        addresses = self.index.find(ids)
+        found = np.flatnonzero(addresses >= 0)
+        copy_rows(addresses[found], row_addresses(rows, found), self.width)
+        return np.flatnonzero(addresses < 0)
 
     def write(self, ids: Array, rows: Array, notes: Notes) -> None:
-        from ..loops import copy_rows
+        from ..loops import copy_rows, row_addresses
 
-        positions, count = self.index.find(ids), self.index.count
-        if len(new := np.flatnonzero(positions < 0)):
-            if count + len(new) > len(self.rows):
-                larger = aligned_empty((2 * (count + len(new)), self.rows.shape[1]), self.rows.dtype)
-                larger[:count] = self.rows[:count]
-                self.rows = larger
-            positions[new] = np.arange(count, count + len(new))
-        copy_rows(rows, np.arange(len(ids)), self.rows, positions)
-        self.index.insert(ids[new], positions[new])
+        addresses = self.index.find(ids)
+        new = np.flatnonzero(addresses < 0)
+        if len(new) > len(self._unused):
+            self._unused = aligned_empty(
+                (max(len(new), self.index.count // 2), self.width), np.dtype(np.float32)
+            )
+            self._blocks.append(self._unused)
+        addresses[new], self._unused = row_addresses(self._unused[: len(new)]), self._unused[len(new) :]
+        copy_rows(row_addresses(rows), addresses, self.width)
+        self.index.insert(ids[new], addresses[new])
         self.notes |= notes
 
     def note(self, name: str) -> bytes | None:

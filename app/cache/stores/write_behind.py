@@ -43,11 +43,9 @@ class WriteBehind(RowStore):
         return np.union1d(self._waiting.ids(), self._store.ids())
 
     def flush(self) -> None:
-        ids, positions = self._waiting.index.items()
-        if len(ids) or self._waiting.notes:
-            in_order = np.empty_like(ids)
-            in_order[positions] = ids
-            self._store.write(in_order, self._waiting.rows[: len(ids)], self._waiting.notes)
+        if len(ids := self._waiting.ids()) or self._waiting.notes:
+            self._waiting.read(ids, rows := np.empty((len(ids), self._waiting.width), np.float32))
+            self._store.write(ids, rows, self._waiting.notes)
             self._waiting.clear()
 
     def close(self) -> None:
