@@ -18,6 +18,7 @@ lint: dev .tree
 
 # The two variables pin OpenBLAS to older code, which would slow the peers.
 bench: dev .venv-peers/.installed
+	$(BIN)/pip install -q --no-deps rapidocr-onnxruntime==1.4.4
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python tests/benchmarks/run.py $(PEERS)/python $(ARGS)
 
 docs: dev

@@ -60,6 +60,10 @@ class StateError(KernelyardError):
     """The state folder can't be read, written or shared."""
 
 
+class SplitError(KernelyardError):
+    """A model can't be read, split or run as asked."""
+
+
 class TaskError(KernelyardError):
     """A task raised an exception, or returned the wrong thing."""
 

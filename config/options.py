@@ -15,6 +15,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from ..app.errors import Key, Problem, SettingsError, suggest
@@ -39,6 +40,17 @@ class Options(BaseModel):
             if (int in types or float in types) and not any(t in types for t in (bool, Any, JsonValue)):
                 raise ValueError("should be a number, not true or false")
         return value
+
+
+class Section(Options):
+    """Settings in which `null` stands for the default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
 
 
 class Configurable:
@@ -68,6 +80,7 @@ def _seconds(value: Any) -> Any:
     return sum(float(count) * _SECONDS[unit] for count, unit in _SPAN.findall(value.lower()))
 
 
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
 
 

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     ByteSize,
     Field,
     JsonValue,
@@ -27,24 +26,13 @@ from .choices import (
     StoreChoice,
     TaskChoice,
 )
-from .options import Options, Seconds, problems_of
+from .options import AnyCase, Seconds, Section, problems_of
 from .origins import Origins
+from .split import SplitSettings
 
 MOST_CLIENTS = 1_000_000
 
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Clients = Annotated[int, Field(ge=1, le=MOST_CLIENTS)]
-
-
-class Section(Options):
-    """Settings in which `null` stands for the default."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
 
 
 class JobSettings(Section):
@@ -185,6 +173,7 @@ class Settings(Section):
     tables: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")], TableSettings] = Field(
         default_factory=dict
     )
+    split: SplitSettings = Field(default_factory=SplitSettings)
     server: ServerSettings = Field(default_factory=ServerSettings)
     simulation: SimulationSettings = Field(default_factory=SimulationSettings)
 

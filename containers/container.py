@@ -26,6 +26,7 @@ from ..app.service.identity import Authenticator, by_claim, by_token
 from ..app.service.tokens import Tokens
 from ..app.simulation.simulation import Simulation, first_model
 from ..app.simulation.task import Task
+from ..app.split.operators.info import OperatorInfo
 from ..app.state.store import Store
 from ..app.tensors.model import Model
 from ..config.loading import Source, load
@@ -39,12 +40,15 @@ from .kernels import AGGREGATIONS, OPTIMIZERS
 from .matched import MatchedSelector, Matcher
 from .references import deferred
 from .rounds import PROTOCOLS, ROUND_KERNELS
+from .split import OPERATOR_INFOS
 from .tasks import TASKS, chosen_task
 
 if TYPE_CHECKING:
     from ..app.aggregator.aggregator import Aggregator
     from ..app.cache.table import Table
     from ..app.service.service import Service
+    from ..app.split.session import SplitSession
+    from ..app.split.splitter import Splitter
 
 
 class Container(TypedContainer):
@@ -84,6 +88,9 @@ class Container(TypedContainer):
     cost_measurements: Family[CostMeasurement] = Family(
         MEASUREMENTS, interface=CostMeasurement, chosen=checked.provided.cost.measurements
     )
+    operator_infos: Family[OperatorInfo] = Family(
+        OPERATOR_INFOS, interface=OperatorInfo, chosen=unchosen(checked)
+    )
     protocols: Family[Protocol] = Family(PROTOCOLS, interface=Protocol, chosen=checked.provided.protocol)
     tasks: Family[Task] = Family(TASKS, interface=Task, chosen=checked.provided.job.task)
     row_stores: Family[RowStore] = Family(ROW_STORES, interface=RowStore, chosen=unchosen(checked))
@@ -111,6 +118,15 @@ class Container(TypedContainer):
         optimizer_kernels=optimizer_kernels.provider,
         initializers=initializers.provider,
         row_stores=row_stores.provider,
+    )
+    splitter: "Provider[Splitter]" = Factory(
+        deferred("split.splitter:Splitter", "split"),
+        checked,
+        operator_infos.provider,
+        cost_measurements.provider,
+    )
+    split_session: "Provider[SplitSession]" = Factory(
+        deferred("split.session:SplitSession", "split"), splitter=splitter
     )
     job: Provider[Job] = Factory(
         Job,

@@ -4,6 +4,7 @@ import hashlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from .. import app
 from ..app.errors import RegistrationError, cause
+from ..app.extras import needs_extra
 
 
 def resolve(reference: str, folders: Iterable[Path] = ()) -> Any:
@@ -27,11 +29,13 @@ def resolve(reference: str, folders: Iterable[Path] = ()) -> Any:
         raise RegistrationError(f"{reference} can't be imported: {cause(error)}") from error
 
 
-def deferred(reference: str) -> Callable[..., Any]:
+def deferred(reference: str, extra: str = "") -> Callable[..., Any]:
     """Stands in for a class of ours under `app`, whose heavy imports wait until it is built."""
 
     def build(*args: Any, **kwargs: Any) -> Any:
-        return pkgutil.resolve_name(f"{app.__name__}.{reference}")(*args, **kwargs)
+        with needs_extra(extra, build.__qualname__) if extra else nullcontext():
+            creator = pkgutil.resolve_name(f"{app.__name__}.{reference}")
+        return creator(*args, **kwargs)
 
     build.__qualname__ = reference.partition(":")[2]
     return build

@@ -43,6 +43,8 @@ def rows(model, prefix=""):
 def page():
     lines = [HEAD, *rows(ky.Settings)]
     for name, family in families_of(ky.build_container()).items():
+        if name == "operator_infos":  # no setting names these
+            continue
         lines += [f"\n## {name}\n\n| Kind or option | Default | Meaning |\n|---|---|---|"]
         for kind in family.known():
             entry = family.entries(kind)[0]

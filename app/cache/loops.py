@@ -116,7 +116,8 @@ def row_addresses(rows: Array, positions: Array | None = None) -> Array:
 
 @compiled()
 def _row_addresses(rows: Array, positions: Array) -> Array:
-    return np.int64(rows.ctypes.data) + positions * rows.strides[0]
+    addresses: Array = np.int64(rows.ctypes.data) + positions * rows.strides[0]
+    return addresses
 
 
 @compiled()

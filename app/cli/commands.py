@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..errors import KernelyardError
-from .decorators import configured, reporting
+from .decorators import configured, reporting, shorthand
 
 if TYPE_CHECKING:
     from ...containers.container import Container
@@ -186,3 +186,31 @@ def holders(container: "Container") -> "Report":
 
     rows = [vars(identity) for identity in container.tokens().holders()]
     return Report({"tokens": rows}, table(["client", "role"], (row.values() for row in rows)))
+
+
+def _shapes(
+    context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, list[int]]:
+    shapes = {
+        name: sizes.replace("x", ",").split(",") for name, _, sizes in (t.rpartition("=") for t in texts)
+    }
+    if not all(name and size.strip().isdecimal() and int(size) for name in shapes for size in shapes[name]):
+        raise click.BadParameter("should be NAME=SIZES, as in x=1,3,640,640")
+    return {name: list(map(int, sizes)) for name, sizes in shapes.items()}
+
+
+@main.command()
+@reporting
+@click.argument("source", type=click.Path(path_type=Path))
+@configured(required=False)
+@click.option("--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path))
+@shorthand("split.mode", "batch, height, in_channels, out_channels or auto.")
+@shorthand("split.rates", "Each device's part of the work, as in 1,2, or `measure`.")
+@shorthand("split.devices", "As in cpu,cuda:0.")
+@shorthand("split.tiles", "Pieces in each device's share.")
+@click.option("--input-shape", "shapes", multiple=True, callback=_shapes, help="As in x=1,3,640,640.")
+def split(container: "Container", source: Path, output: Path, shapes: dict[str, list[int]]) -> "Report":
+    """Share an ONNX model's operators among devices."""
+    from . import split
+
+    return split.split(container, source, output, shapes)

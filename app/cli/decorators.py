@@ -1,7 +1,7 @@
 """The arguments and flags that commands share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,9 +12,12 @@ from click.shell_completion import CompletionItem
 from ..errors import KernelyardError, SettingsError
 
 if TYPE_CHECKING:
+    from ...containers.container import Container
     from .output import Report
 
 Command = Callable[..., Any]
+
+_SHORTHANDS = "kernelyard.shorthands"
 
 
 def _configs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
@@ -33,6 +36,14 @@ def _keys(context: click.Context, parameter: click.Parameter, typed: str) -> lis
     return [key for key in keys if key.startswith(typed)]
 
 
+def container_for(config: Sequence[str], assignments: Sequence[str]) -> "Container":
+    from ...containers.container import build_container, load_settings
+
+    files = [name for name in config if not name.endswith(".safetensors")]
+    models = [f"job.model={name}" for name in config if name not in files]
+    return build_container(load_settings(*files, set=[*models, *assignments]))
+
+
 def configured(required: bool = True) -> Callable[[Command], Command]:
     """Turns CONFIG and --set into the command's first argument, a checked container."""
 
@@ -48,15 +59,26 @@ def configured(required: bool = True) -> Callable[[Command], Command]:
         )
         @wraps(command)
         def with_container(config: tuple[str, ...], assignments: tuple[str, ...], **flags: Any) -> Any:
-            from ...containers.container import build_container, load_settings
-
-            files = [name for name in config if not name.endswith(".safetensors")]
-            models = [f"job.model={name}" for name in config if name not in files]
-            return command(build_container(load_settings(*files, set=[*models, *assignments])), **flags)
+            return command(
+                container_for(config, [*assignments, *click.get_current_context().meta.get(_SHORTHANDS, ())]),
+                **flags,
+            )
 
         return with_container
 
     return decorate
+
+
+def shorthand(key: str, help: str) -> Callable[[Command], Command]:
+    """A flag that stands for `--set key=value`, in which commas make a list."""
+
+    def note(context: click.Context, parameter: click.Parameter, text: str | None) -> None:
+        if text is not None:
+            context.meta.setdefault(_SHORTHANDS, []).append(
+                f"{key}=[{text}]" if "," in text else f"{key}={text}"
+            )
+
+    return click.option(f"--{key.rpartition('.')[2]}", callback=note, expose_value=False, help=help)
 
 
 def reporting(command: "Callable[..., Report]") -> Command:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         CostContract as CostContract,
         DeviceContract as DeviceContract,
         InitializerContract as InitializerContract,
+        OperatorContract as OperatorContract,
         OptimizerContract as OptimizerContract,
         RoundContract as RoundContract,
         StoreContract as StoreContract,

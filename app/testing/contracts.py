@@ -1,7 +1,8 @@
 """What every implementation of a family must do. Subclass a contract in a test file, as `TestSomething`."""
 
 import uuid
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from ..cost.measurements import CostContext
 from ..errors import KernelyardError, Refusal
 from ..rounds.messages import Request
 from ..simulation.task import Share
+from ..split.strategy import SplitOpKey
 from ..tensors.files import read_model
 from ..tensors.model import Array, Signature, as_model, dtype_of, specs_of, writable_copy
 from ..tensors.spec import FLOATS
@@ -235,3 +237,22 @@ class StoreContract(_TableContract):
 
 class InitializerContract(_TableContract):
     family, setting = "initializers", "init"
+
+
+class OperatorContract(Contract):
+    family = "operator_infos"
+    key: ClassVar[SplitOpKey]
+    modes: ClassVar[Sequence[str]] = ("batch", "height")
+
+    @abstractmethod
+    def model(self) -> Any:
+        """An ONNX model of fixed shapes, with the operator between two convolutions."""
+
+    def test_the_split_model_gives_the_same_answers(self, tmp_path: Path) -> None:
+        (source := tmp_path / "in.onnx").write_bytes(self.model().SerializeToString())
+        for mode in self.modes:
+            container = Container(settings=Settings(split={"mode": mode, "rates": [1, 2], "tiles": 2}))
+            container.operator_infos.register(self.key, type(self).implementation, replace=True)
+            assert container.splitter().split_file(source, tmp_path / "out.onnx").split
+            nodes = container.splitter().split(self.model(), {})[0].graph
+            assert all(node.metadata_props for node in nodes if self.key.op_type.endswith(node.op_type))

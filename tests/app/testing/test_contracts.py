@@ -19,6 +19,8 @@ EXAMPLES = {
 }
 CONTRACTS = [getattr(testing, name) for name in testing.__all__ if name.endswith("Contract")]
 
+CONTRACTS.remove(testing.OperatorContract)  # it needs a model, and is used in tests/app/split
+
 for contract in CONTRACTS:
     family = getattr(ky.Container(), contract.family)
     for kind in sorted(

@@ -1,0 +1,1 @@
+"""Shares an ONNX model's operators among devices, with the same answers."""

@@ -1,0 +1,61 @@
+"""Convolutions in floating point."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .info import Node, Value, attribute, count_of, optional, rank_of, size_of
+from .window import Window
+
+if TYPE_CHECKING:
+    from ..builder import Builder
+
+
+class Convolution(Window):
+    """A convolution. With groups, depthwise ones included, it splits along them in either channel mode."""
+
+    weight = 1
+    per_filter: Sequence[int] = (1, 2)
+    """The inputs that have an entry for each output channel."""
+
+    def work(self, node: Node) -> int:
+        weight = node.inputs[self.weight]
+        return count_of(node.outputs[0]) * count_of(weight) // size_of(weight, 0)
+
+    def kernel(self, node: Node) -> list[int]:
+        weight = node.inputs[self.weight]
+        return [size_of(weight, axis) for axis in range(2, rank_of(weight))]
+
+    def split_channels(self, build: "Builder", node: Node) -> tuple[Value, Value]:
+        groups, weight = attribute(node, "group", 1), node.inputs[self.weight]
+        filters, channels = size_of(weight, 0), size_of(weight, 1)
+
+        def with_filters(span: range, x: Value, group: int) -> Value:
+            inputs = [x] + [
+                build.take(value, 0, span)
+                if value and n in self.per_filter and count_of(value) > 1
+                else value
+                for n, value in enumerate(node.inputs[1:], 1)
+            ]
+            return build.like(node, inputs, group=group)
+
+        def with_groups(span: range) -> Value:
+            x = build.take(node.inputs[0], 1, _scaled(span, channels))
+            return with_filters(_scaled(span, filters // groups), x, len(span))
+
+        if groups > 1:
+            return node.outputs[0], build.join(self.shares(build, groups, with_groups), 1)
+        if self.strategy.mode == "out_channels":
+            pieces = self.shares(build, filters, lambda span: with_filters(span, node.inputs[0], 1))
+            return node.outputs[0], build.join(pieces, 1)
+        return node.outputs[0], self.sum_of_parts(build, node, channels)
+
+    def sum_of_parts(self, build: "Builder", node: Node, channels: int) -> Value:
+        def part(span: range) -> Value:
+            bias = None if span.start else optional(node, 2)
+            return build.like(node, [*(build.take(value, 1, span) for value in node.inputs[:2]), bias])
+
+        return build.op("Sum", self.shares(build, channels, part))
+
+
+def _scaled(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)

@@ -1,0 +1,86 @@
+"""Brings an ONNX file, as they are really found, into one plain form."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ..errors import SplitError, suggest
+
+Shapes = Mapping[str, Sequence[int]]
+
+_OPSET = 13  # the first with Slice's bounds as inputs and with a scale for each channel
+
+
+def read_onnx(path: Path) -> Any:
+    try:
+        proto = onnx.load(path, format="protobuf")
+        if not (proto.graph.output and proto.opset_import):
+            raise ValueError("it holds no graph")
+    except Exception as error:  # protobuf, the checker and the system each have classes of their own
+        raise SplitError(f"{path} can't be read as an ONNX model: {error}") from error
+    return proto
+
+
+def inputs_of(proto: Any) -> dict[str, Any]:
+    """Old files also list their weights as inputs."""
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    return {info.name: info.type.tensor_type for info in proto.graph.input if info.name not in weights}
+
+
+def sizes_of(tensor_type: Any) -> list[int | None]:
+    return [dim.dim_value if dim.dim_value > 0 else None for dim in tensor_type.shape.dim]
+
+
+def prepared(original: Any, shapes: Shapes) -> Any:
+    """A model with these input shapes, its constants as initializers, and its shapes inferred."""
+    try:
+        (proto := onnx.ModelProto()).CopyFrom(original)
+        _fix_shapes(proto, shapes)
+        if next((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), _OPSET) < _OPSET:
+            proto = onnx.version_converter.convert_version(proto, _OPSET)
+        model = ir.from_proto(proto)
+        model.ir_version = max(model.ir_version, 10)  # the first with metadata on nodes
+        ir.passes.Sequential(
+            passes.InlinePass(),
+            passes.TopologicalSortPass(),
+            passes.RemoveInitializersFromInputsPass(),
+            passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+            passes.RemoveUnusedNodesPass(),
+        )(model)
+        return ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True))
+    except SplitError:
+        raise
+    except Exception as error:
+        raise SplitError(f"the model is malformed, or over 2 GB: {error.__cause__ or error}") from error
+
+
+def reads(node: Any) -> Iterator[Any]:
+    """A node's inputs, with those that its subgraphs take from around them."""
+    yield from filter(None, node.inputs)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield from (value for inner in attribute.value for value in reads(inner))
+
+
+def _fix_shapes(proto: Any, shapes: Shapes) -> None:
+    inputs = inputs_of(proto)
+    for name, shape in shapes.items():
+        if name not in inputs:
+            raise SplitError(f"the model has no input {name!r}. {suggest(name, inputs)}")
+        sizes = sizes_of(inputs[name]) if inputs[name].HasField("shape") else [None] * len(shape)
+        if len(sizes) != len(shape) or any(
+            old not in (None, new) for old, new in zip(sizes, shape, strict=True)
+        ):
+            raise SplitError(f"the input {name} has shape {sizes}, and can't take {list(shape)}")
+        del inputs[name].shape.dim[:]
+        for size in shape:
+            inputs[name].shape.dim.add().dim_value = size
+    # Exporters write -1 for a dynamic size, and leave sizes that held only for their sample.
+    for info in [*proto.graph.input, *proto.graph.output, *proto.graph.value_info]:
+        for dim in info.type.tensor_type.shape.dim:
+            if dim.HasField("dim_value") and dim.dim_value <= 0:
+                dim.ClearField("dim_value")

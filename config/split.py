@@ -1,0 +1,59 @@
+"""The settings of operator splitting."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from .options import AnyCase, Section
+
+Mode = Literal["auto", "batch", "height", "in_channels", "out_channels", "none"]
+
+Rates = Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=2, max_length=64)]
+Tiles = Annotated[int, Field(ge=1, le=1024)]
+
+
+class NodeSplit(Section):
+    """A mode alone is short for `{mode: ...}`. What is left out comes from `split`."""
+
+    mode: Annotated[Mode, AnyCase] | None = None
+    rates: Rates | None = None
+    tiles: Tiles | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_mode(cls, value: Any) -> Any:
+        return {"mode": value} if isinstance(value, str) else value
+
+
+class SplitSettings(Section):
+    mode: Annotated[Mode, AnyCase] = "auto"
+    """`batch`, `height`, `in_channels`, `out_channels`, `auto` or `none`."""
+    devices: list[Annotated[str, Field(pattern=r"^\w+(:\d+)?$")]] | None = Field(
+        None, min_length=2, max_length=64
+    )
+    """Execution providers, such as `cpu` or `cuda:1`. By default, `cpu` for each rate."""
+    rates: Rates | Literal["measure"] | None = None
+    """Each device's part of the work, or `measure` to time them. Equal by default."""
+    tiles: Tiles = 1
+    """Pieces in each device's share. They run one after another, which cuts peak memory."""
+    nodes: dict[str, NodeSplit] = Field(default_factory=dict)
+    """Other strategies for the nodes whose names match these globs. The last match wins."""
+
+    @property
+    def device_names(self) -> list[str]:
+        return self.devices or ["cpu"] * (len(self.rates) if isinstance(self.rates, list) else 2)
+
+    @field_validator("rates", mode="wrap")
+    @classmethod
+    def _in_one_message(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError(f"should be 2 to 64 positive numbers, or `measure`, not {value!r:.60}") from None
+
+    @model_validator(mode="after")
+    def _a_rate_for_each_device(self) -> Self:
+        for rates in self.rates, *(node.rates for node in self.nodes.values()):
+            if isinstance(rates, list) and len(rates) != len(self.device_names):
+                raise ValueError(f"there are {len(self.device_names)} devices, but the rates {rates}")
+        return self
