@@ -60,4 +60,7 @@ class DeviceSelector(Keyed[T], di.Selector[T]):
     def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         selected = self.selector() if self.selector else None
         member = self._member(name := args[0] if args else selected)
-        return self._build(member, self._entries(member)[0], (name,), kwargs, None)
+        entry = self._entries(member)[0]
+        return entry.build(
+            (name,), self._configured(member, entry, kwargs, None) if entry.options else kwargs
+        )

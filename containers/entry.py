@@ -72,12 +72,10 @@ class Entry:
                 entry._prove(issubclass(cls, interface), cls)
         return entry
 
-    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any], choice: Any, at: Key, spec: Any) -> Any:
-        """A fresh product. Its options are those of `choice`, under any that are given as keywords."""
-        if kwargs and isinstance(kwargs.get("options"), Choice):
-            choice = kwargs.pop("options")
-        if self.options is not None:
-            kwargs["options"] = self._options(self.options, kwargs, choice, at)
+    def build(self, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any = None) -> Any:
+        """A fresh product."""
+        if self.options is None and kwargs and "options" in kwargs and isinstance(kwargs["options"], Choice):
+            del kwargs["options"]
         product = self.creator(*args, **kwargs)
         if self.unproven is not None:
             self._prove(_implements(product, self.unproven), type(product))
@@ -93,16 +91,21 @@ class Entry:
         fields = self.options.model_fields if self.options else {}
         return {name: value for name, value in options.items() if name in fields}
 
-    def _options(self, model: type[BaseModel], kwargs: dict[str, Any], choice: Any, at: Key) -> Any:
+    def configure(self, kwargs: dict[str, Any], choice: Any, at: Key) -> dict[str, Any]:
+        """The creator's keywords. Its options are those of `choice`, under any that were given as keywords.
+
+        The keyword `options` gives another choice, or the options themselves.
+        """
         if not kwargs and (cached := self._validated) and cached[0] is choice:
-            return cached[1]
-        if "options" in kwargs:
-            return kwargs["options"]
-        given = {name: kwargs.pop(name) for name in list(kwargs)}
-        options = validate(model, self.own(choice.options if choice else {}) | given, at)
-        if not given and model.model_config.get("frozen"):
+            return {"options": cached[1]}
+        if isinstance(kwargs.get("options"), Choice):
+            choice = kwargs.pop("options")
+        if "options" in kwargs or (model := self.options) is None:
+            return kwargs
+        options = validate(model, self.own(choice.options if choice else {}) | kwargs, at)
+        if not kwargs and model.model_config.get("frozen"):
             self._validated = choice, options
-        return options
+        return {"options": options}
 
     def _prove(self, fits: bool, product: type) -> None:
         if not fits and self.unproven:

@@ -208,18 +208,10 @@ class Registry(di.Provider[T], Generic[T]):
         """The settings' choice. Asking for it also has a container load its plugins."""
         return None if self._chosen is None else self._chosen()
 
-    def _build(
-        self,
-        member: Member[T],
-        entry: Entry,
-        args: Any,
-        kwargs: dict[str, Any],
-        chosen: Any,
-        spec: Any = None,
-    ) -> T:
-        choice = None if entry.options is None else self._choice_of(member, chosen)
-        product: T = entry.build(args, kwargs, choice, (self.name, member.key), spec)  # type: ignore[arg-type]
-        return product
+    def _configured(
+        self, member: Member[T], entry: Entry, kwargs: dict[str, Any], chosen: Any
+    ) -> dict[str, Any]:
+        return entry.configure(kwargs, self._choice_of(member, chosen), (self.name, str(member.key)))
 
     def _choice_of(self, member: Member[T], chosen: Any) -> Any:
         for choice in chosen if type(chosen) is list else (chosen,):
@@ -281,7 +273,10 @@ class Family(Keyed[T], di.Aggregate[T]):  # type: ignore[misc]
         if not args:
             return self
         member = self._members.get(args[0]) or self._member(args[0])
-        return self._build(member, (member.entries or self._entries(member))[0], args[1:], kwargs, chosen)
+        entry = (member.entries or self._entries(member))[0]
+        return entry.build(
+            args[1:], self._configured(member, entry, kwargs, chosen) if entry.options else kwargs
+        )
 
 
 def families_of(container: Any) -> dict[str, Registry[Any]]:

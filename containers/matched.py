@@ -117,5 +117,6 @@ class MatchedSelector(Registry[T], di.Selector[T]):
                 or entry.params_info is None
                 or matcher(entry.params_info, spec)
             ):
-                return self._build(member, entry, args[2:], kwargs, chosen, spec)
+                kwargs = self._configured(member, entry, kwargs, chosen) if entry.options else kwargs
+                return entry.build(args[2:], kwargs, spec)
         raise self.mismatch(args[0], spec)

@@ -66,7 +66,8 @@ class Sums(Tally):
     def __init__(self, group: Group, kernel: StreamingKernel) -> None:
         super().__init__(group)
         self.kernel = kernel
-        self._sums = {name: np.empty(group.size, dtype) for name, dtype in kernel.workspaces.items()}
+        # Filled, so that the first iteration doesn't wait for their pages.
+        self._sums = {name: np.full(group.size, 0, dtype) for name, dtype in kernel.workspaces.items()}
         self._rows = list(np.empty((_WAITING, group.size), group.dtype))
         self._folded = 0
 

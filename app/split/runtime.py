@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from ..errors import SplitError, UnavailableError
@@ -22,14 +24,24 @@ def provider_of(device: str) -> tuple[str, dict[str, str]]:
     return provider, {"device_id": index} if index else {}
 
 
+@cache
+def _share_an_arena() -> None:
+    """An arena each would keep every piece's memory, and plain malloc fragments to twice the need."""
+    kinds = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    with suppress(RuntimeError):  # the host has registered its own
+        ort.create_and_register_allocator(ort.OrtMemoryInfo("Cpu", *kinds), ort.OrtArenaCfg({}))
+
+
 class Runner:
-    """A `lean` runner is one of many: it holds no memory between runs, and its threads don't spin."""
+    """A `lean` runner is one of many: they share their memory, and their threads don't spin."""
 
     def __init__(self, proto: Any, device: str = "cpu", threads: int = 0, lean: bool = False) -> None:
         options, provider = ort.SessionOptions(), provider_of(device)
         options.intra_op_num_threads, options.log_severity_level = threads, 4
         if lean:
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            _share_an_arena()
+            options.enable_mem_pattern = False
+            options.add_session_config_entry("session.use_env_allocators", "1")
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             self._session = ort.InferenceSession(

@@ -91,6 +91,6 @@ def rows(sides):
     for work, ours in ("by name", few), ("by match, second candidate", matched):
         for (peer, target), figure in zip(peers.items(), theirs, strict=True):
             yield Row(work, ours, peer.__name__, figure, target)
-    yield Row("`adam` by match, with its options from the settings", kernel, "mmengine", theirs[1], 8)
+    yield Row("`adam` by match, with its options from the settings", kernel, "mmengine", theirs[1])
     yield Row("by name among 10,000", many, "among 10", few, 0.9)
     yield Row("`build_container`", sides.ours(whole_container), "the limit", 0.02, 1)

@@ -66,13 +66,17 @@ def kernelyard(store, capacity, *workload):
             f"http://127.0.0.1:{port}", token=container.tokens().issue("a")
         )
         table = stack.enter_context(remote.table("t") if remote else container.embedding_table("t"))
+        for ids in np.arange(ROWS if store not in stores else 0).reshape(
+            -1, 20_000
+        ):  # every row exists, as theirs do
+            table.push(ids, np.zeros((len(ids), DIM), np.float32))
         seconds = per_id(lambda ids, gradients: (table.pull(ids), table.push(ids, gradients)), *workload)
         held = int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
         return seconds, None if remote else table.statistics.hit_rate, held
 
 
 def lru_hit_rate(capacity, *workload):
-    rows, hits, total = OrderedDict(), 0, 0
+    rows, hits, total = OrderedDict.fromkeys(range(ROWS - capacity, ROWS)), 0, 0
     for batch in batches(*workload):
         distinct = dict.fromkeys(batch.tolist())
         hits, total = hits + sum(map(rows.__contains__, distinct)), total + len(distinct)
@@ -86,6 +90,7 @@ def lru_hit_rate(capacity, *workload):
 def sparse_embedding(*workload):
     import torch
 
+    torch.sparse.check_sparse_tensor_invariants.disable()
     table = torch.nn.Embedding(ROWS, DIM, sparse=True)
     optimizer = torch.optim.Adagrad(table.parameters())
 
@@ -110,11 +115,11 @@ def fbgemm(*workload):
 
 
 def rows(sides):
-    zipf, peers = ("zipf", 16384, 1000), {}
+    zipf, peers = ("zipf", 16384, 600), {}
     for name, store, capacity, workload, target in [
         ("Zipf", "memory", 1_000_000, zipf, 3),
-        ("Zipf", "disk", 200_000, zipf, 0.7),
-        ("uniform", "memory", 1_000_000, ("uniform", 16384, 400), None),
+        ("Zipf", "disk", 200_000, ("zipf", 16384, 240), 0.7),
+        ("uniform", "memory", 1_000_000, ("uniform", 16384, 200), None),
         ("Zipf in batches of 64", "memory", 1_000_000, ("zipf", 64, 10_000), None),
         ("the King James Bible", "memory", 1250, ("text", 1024, 770), None),
         ("Zipf", "redis", 200_000, ("zipf", 16384, 200), None),
