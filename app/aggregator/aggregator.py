@@ -189,7 +189,7 @@ class Aggregator:
                 raise CommitError("the updates have a total weight of zero")
         chosen = self._judge(order or range(count))
 
-        def aggregate(tally: Sums | Copies, shard: Shard) -> Array:
+        def aggregate(tally: Sums | Copies, shard: Shard) -> Any:
             if isinstance(tally, Sums):
                 return tally.result(shard, total_weight if tally.kernel.weighted else count)
             rows = chosen.get(tally, range(count))

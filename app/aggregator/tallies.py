@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -103,7 +103,7 @@ class Sums(Tally):
         super().clear()
         self._folded = 0
 
-    def result(self, shard: Shard, total_weight: float) -> Array:
+    def result(self, shard: Shard, total_weight: float) -> Any:
         """Once for each shard, and then `clear`."""
         self.settle(shard, [], np.empty(0))
         return self.kernel.finish(self._workspace(shard), total_weight)

@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic, overload
 
 from ..errors import TensorError
-from ..tensors.model import Array, name_of
+from ..tensors.model import Array, Quotient, name_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -151,18 +151,19 @@ def all_finite(array: Array, copy_to: Array | None = None) -> bool:
 
 
 @compiled()
-def _convert(source: int, source_like: Any, target: int, target_like: Any, size: int) -> None:
+def _convert(source: int, source_like: Any, divisor: float, target: int, target_like: Any, size: int) -> None:
     old, new = pointer(source, source_like, 0), pointer(target, target_like, 0)
     for i in range(size):
-        new[i] = narrow(widen(old[i]), target_like)
+        new[i] = narrow(widen(old[i]) / divisor, target_like)
 
 
-def convert(source: Array, target: Array) -> Array:
+def convert(values: Array | Quotient, target: Array) -> Array:
     """Copy values into a contiguous array of their shape. NumPy is slow at 16-bit floats."""
-    source = np.asarray(source, order="C")
+    quotient = values if isinstance(values, Quotient) else Quotient(np.asarray(values, order="C"), 1.0)
+    source = quotient.dividend
     old, new = (_STAND_INS.get(name_of(array.dtype)) for array in (source, target))
-    if old is None or new is None or source.shape != target.shape or min(old.itemsize, new.itemsize) > 2:
-        np.copyto(target, source, casting="unsafe")
+    if old is None or new is None or source.shape != target.shape:
+        np.copyto(target, values, casting="unsafe")
     else:
-        _convert(source.ctypes.data, old, target.ctypes.data, new, target.size)
+        _convert(source.ctypes.data, old, float(quotient.divisor), target.ctypes.data, new, target.size)
     return target

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter, eq
 from typing import Any
@@ -16,6 +17,21 @@ Array = NDArray[Any]
 Model = Mapping[str, Array]
 
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+
+
+@dataclass(frozen=True)
+class Quotient:
+    """An array over a number, so that dividing can share a pass with rounding."""
+
+    dividend: Array
+    divisor: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.dividend.shape
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.dividend / self.divisor, dtype)
 
 
 def dtype_of(name: str) -> np.dtype[Any]:

@@ -40,8 +40,8 @@ class StreamingKernel(AggregationKernel):
         """Add the updates to the workspace. Return False if a value was not finite."""
 
     @abstractmethod
-    def finish(self, workspace: Workspace, total_weight: float) -> Array:
-        """The aggregate, leaving the workspace as it is."""
+    def finish(self, workspace: Workspace, total_weight: float) -> Any:
+        """The aggregate, as an array or the like, leaving the workspace as it is."""
 
     @classmethod
     def variants(cls) -> list[Variant]:

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ...tensors.model import Array
+from ...tensors.model import Array, Quotient
 from .kernel import StreamingKernel, Workspace
 from .portable import Portable
 
@@ -13,8 +13,8 @@ class Mean(Portable, StreamingKernel):
     def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
         return self.loops.add_weighted(updates, weights, workspace["sum"])
 
-    def finish(self, workspace: Workspace, total_weight: float) -> Array:
-        return workspace["sum"] / total_weight
+    def finish(self, workspace: Workspace, total_weight: float) -> Quotient:
+        return Quotient(workspace["sum"], total_weight)
 
 
 class FedAvg(Mean):
