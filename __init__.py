@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .app.simulation.task import Share as Share, Task as Task
     from .app.split.operators.info import OperatorInfo as OperatorInfo, Unsplittable as Unsplittable
     from .app.split.strategy import SplitOpKey as SplitOpKey, SplitStrategy as SplitStrategy
+    from .app.stages.stage import Stage as Stage
     from .app.state.commit import Commit as Commit
     from .app.tensors.spec import TensorSpec as TensorSpec
     from .config.options import Options as Options

@@ -72,6 +72,10 @@ class ConnectionFailed(KernelyardError):
     """A client can't reach its server, or can't trust it."""
 
 
+class ProtocolError(KernelyardError):
+    """The server asks for something that a client won't do."""
+
+
 class Refusal(KernelyardError):
     """A request was turned down and changed nothing.
 

@@ -92,6 +92,24 @@ class StoreChoice(Choice):
     family = "row_stores"
 
 
+class StageChoice(Choice):
+    """For a family of stages."""
+
+
+class CompressionChoice(StageChoice):
+    family = "compressions"
+
+
+class CorrectionChoice(StageChoice):
+    family = "corrections"
+
+
+class MechanismChoice(StageChoice):
+    family = "mechanisms"
+
+    kind: str = "gaussian"
+
+
 def choices_in(value: object, at: Key = ()) -> Iterator[tuple[Key, Choice]]:
     """Every choice at any depth of the settings, with its key."""
     if isinstance(value, Choice):

@@ -17,8 +17,11 @@ from pydantic import (
 from ..app.errors import SettingsError
 from .choices import (
     AggregationChoice,
+    CompressionChoice,
+    CorrectionChoice,
     CostChoice,
     InitializerChoice,
+    MechanismChoice,
     OptimizerChoice,
     ProtocolChoice,
     RoundChoice,
@@ -31,6 +34,7 @@ from .origins import Origins
 from .split import SplitSettings
 
 MOST_CLIENTS = 1_000_000
+OPTIONAL_CHOICES = ("optimizer", "privacy", "compression", "correction")
 
 Clients = Annotated[int, Field(ge=1, le=MOST_CLIENTS)]
 
@@ -129,6 +133,12 @@ class SimulationSettings(Section):
     """How many clients there are to select from. `rounds.clients` by default."""
     dropout: float = Field(0.0, ge=0, le=1)
     """The chance that a selected client never reports."""
+    slow: int = Field(0, ge=0)
+    """How many clients, the first ones, take `slow_seconds` to train. The others then take one second."""
+    slow_seconds: Seconds = 10.0
+    poisoners: int = Field(0, ge=0)
+    """How many clients, the last ones, send their change times `poison`."""
+    poison: float = -10.0
 
 
 class Rule(Section):
@@ -166,6 +176,11 @@ class Settings(Section):
     optimizer: OptimizerChoice | None = None
     """How the aggregate moves the model. With none, it becomes the model."""
     rules: list[Rule] = Field(default_factory=list)
+    privacy: MechanismChoice | None = None
+    """Differential privacy, as in `{clip: 1, epsilon: 8}`."""
+    compression: CompressionChoice | None = None
+    correction: CorrectionChoice | None = None
+    """Against the drift of clients with unlike data."""
     plugins: list[str] = Field(default_factory=list)
     """Functions that register into the container, as `package.module:function`."""
     cost: CostSettings = Field(default_factory=CostSettings)
@@ -189,13 +204,20 @@ class Settings(Section):
     def origins(self) -> Origins:
         return self._origins
 
+    def only_means(self, reason: str) -> str | None:
+        """For a feature that needs every aggregation to be a mean: its complaint, if one is not."""
+        rules = [self.aggregation, *(rule.aggregation for rule in self.rules if rule.aggregation)]
+        return next(
+            (f"can't work with {r.kind}: {reason}" for r in rules if r.kind not in ("fedavg", "mean")), None
+        )
+
     def read_from(self, origins: Origins) -> Self:
         """A copy that knows where its values came from, with its paths made absolute."""
         settings: Self = origins.anchor(self)
         settings._origins = origins
         return settings
 
-    @field_validator("optimizer", mode="before")
+    @field_validator(*OPTIONAL_CHOICES, mode="before")
     @classmethod
     def _none_by_name(cls, value: Any) -> Any:
         return None if isinstance(value, str) and value.lower() == "none" else value

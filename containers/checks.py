@@ -6,9 +6,16 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from ..app.errors import KernelyardError, Key, Problem, SettingsError, suggest
+from ..app.errors import KernelyardError, Key, Problem, SettingsError, UnavailableError, suggest
 from ..app.tensors.spec import TensorSpec
-from ..config.choices import AggregationChoice, Choice, ProtocolChoice, RowOptimizerChoice, choices_in
+from ..config.choices import (
+    AggregationChoice,
+    Choice,
+    ProtocolChoice,
+    RowOptimizerChoice,
+    StageChoice,
+    choices_in,
+)
 from ..config.options import validate
 from ..config.settings import Settings
 from .family import Registry
@@ -31,16 +38,21 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
             found = list(_check_choice(settings, key, choice, family))
             problems += found
             sound += [] if found else [(key, choice)]
+    known = any(isinstance(choice, ProtocolChoice) for _, choice in sound)
+    quorum = container.protocol().quorum(settings) if known else settings.rounds.quorum
     for key, choice in sound:
         if isinstance(choice, AggregationChoice):
-            problems += _check_quorum(settings, key, choice, container)
+            problems += _check_quorum(settings, key, choice, container, quorum)
         elif isinstance(choice, RowOptimizerChoice):
             if not container.optimizer_kernels.or_none(
                 choice.kind, TensorSpec("float32", layout="rows"), options=choice
             ):
                 problems.append(Problem(key, f"{choice.kind} has no candidate for rows, as a RuleKernel has"))
         elif isinstance(choice, ProtocolChoice):
-            problems += container.protocol().problems(settings)
+            problems += _unless_absent(key, container.protocol().problems(settings))
+        elif isinstance(choice, StageChoice):
+            stage = getattr(container, choice.family)(choice.kind)
+            problems += _unless_absent(key, (Problem(key, reason) for reason in stage.problems(settings)))
     try:
         container.ps_cache()
     except KernelyardError as error:
@@ -50,6 +62,13 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
             Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")
         )
     return problems
+
+
+def _unless_absent(key: Key, problems: Iterator[Problem]) -> list[Problem]:
+    try:
+        return list(problems)
+    except UnavailableError as error:
+        return [Problem(key, str(error))]
 
 
 def _check_choice(settings: Settings, key: Key, choice: Choice, family: Any) -> Iterator[Problem]:
@@ -77,12 +96,14 @@ def _check_choice(settings: Settings, key: Key, choice: Choice, family: Any) -> 
                     choice.options[name] = value
 
 
-def _check_quorum(settings: Settings, key: Key, choice: Choice, container: Any) -> Iterator[Problem]:
+def _check_quorum(
+    settings: Settings, key: Key, choice: Choice, container: Any, quorum: int
+) -> Iterator[Problem]:
     kernel = container.aggregation_kernels.or_none(choice.kind, TensorSpec("float32"), **choice.options)
-    if (fewest := getattr(kernel, "fewest_updates", 1)) > settings.rounds.quorum:
+    if (fewest := getattr(kernel, "fewest_updates", 1)) > quorum:
         blamed = ("rounds", "quorum") if ("rounds", "quorum") in settings.origins.by_key else key
         yield Problem(
             blamed,
-            f"{choice} needs at least {fewest} updates, but rounds.quorum is {settings.rounds.quorum}. "
-            f"Raise it to {fewest}",
+            f"{choice} needs at least {fewest} updates, but a commit may hold {quorum}. "
+            f"Raise rounds.quorum to {fewest}",
         )

@@ -27,6 +27,8 @@ from ..app.service.tokens import Tokens
 from ..app.simulation.simulation import Simulation, first_model
 from ..app.simulation.task import Task
 from ..app.split.operators.info import OperatorInfo
+from ..app.stages.pipeline import Pipeline, chosen_stages
+from ..app.stages.stage import Stage
 from ..app.state.store import Store
 from ..app.tensors.model import Model
 from ..config.loading import Source, load
@@ -41,6 +43,7 @@ from .matched import MatchedSelector, Matcher
 from .references import deferred
 from .rounds import PROTOCOLS, ROUND_KERNELS
 from .split import OPERATOR_INFOS
+from .stages import COMPRESSIONS, CORRECTIONS, MECHANISMS
 from .tasks import TASKS, chosen_task
 
 if TYPE_CHECKING:
@@ -92,6 +95,9 @@ class Container(TypedContainer):
         OPERATOR_INFOS, interface=OperatorInfo, chosen=unchosen(checked)
     )
     protocols: Family[Protocol] = Family(PROTOCOLS, interface=Protocol, chosen=checked.provided.protocol)
+    compressions: Family[Stage] = Family(COMPRESSIONS, interface=Stage, chosen=checked.provided.compression)
+    corrections: Family[Stage] = Family(CORRECTIONS, interface=Stage, chosen=checked.provided.correction)
+    mechanisms: Family[Stage] = Family(MECHANISMS, interface=Stage, chosen=checked.provided.privacy)
     tasks: Family[Task] = Family(TASKS, interface=Task, chosen=checked.provided.job.task)
     row_stores: Family[RowStore] = Family(ROW_STORES, interface=RowStore, chosen=unchosen(checked))
     initializers: Family[Initializer] = Family(INITIALIZERS, interface=Initializer, chosen=unchosen(checked))
@@ -100,6 +106,7 @@ class Container(TypedContainer):
     protocol: Provider[Protocol] = protocols.provider.provided.call(checked.provided.protocol.kind)
     task: Provider[Task] = Callable(chosen_task, checked, tasks.provider)
     first_model: Provider[Model] = Callable(first_model, checked, task.provider)
+    stages: Provider[Pipeline] = Callable(chosen_stages, checked, compressions, corrections, mechanisms)
     pool: Provider[Pool] = Factory(Pool, checked.provided.compute.threads)
     ledger: Provider[Ledger] = Factory(Ledger, checked, cost_measurements.provider)
     store: Provider[Store] = Factory(Store, settings=checked)
@@ -135,6 +142,7 @@ class Container(TypedContainer):
         aggregators=aggregator.provider,
         stores=store.provider,
         tables=embedding_table.provider,
+        stages=stages,
         ledger=ledger,
         selection=selection,
         planner=plan,

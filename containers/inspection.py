@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ..app.errors import Key, RegistrationError
-from ..config.choices import Choice, items_of
+from ..config.choices import Choice, StageChoice, items_of
 from ..config.options import validate
 from ..config.secrets import masked
-from ..config.settings import Settings
+from ..config.settings import OPTIONAL_CHOICES, Settings
 from .cache import DeviceSelector
 from .family import Registry, families_of
 
@@ -30,7 +30,7 @@ def schema(container: Any) -> Json:
     def definition(model: type[BaseModel]) -> Any:
         return definitions[links[model, "validation"]["$ref"].rpartition("/")[2]]
 
-    for choice in Choice.__subclasses__():
+    for choice in [*Choice.__subclasses__(), *StageChoice.__subclasses__()]:
         if choice.__name__ in definitions:
             family = {kind: list(map(definition, models)) for kind, models in kinds[choice.family].items()}
             definitions[choice.__name__] = _choice(family)
@@ -38,7 +38,8 @@ def schema(container: Any) -> Json:
         if section.get("type") == "object":
             section["type"] = ["object", "null"]  # a section whose lines are all commented out
     root = definitions.pop("Settings")
-    root["properties"]["optimizer"]["anyOf"].append({"const": "none"})
+    for optional in OPTIONAL_CHOICES:
+        root["properties"][optional]["anyOf"].append({"const": "none"})
     dialect = "http://json-schema.org/draft-07/schema#"
     return {"$schema": dialect, **root, "patternProperties": {"^x-": {}}, "$defs": definitions}
 

@@ -136,7 +136,14 @@ def _share(context: click.Context, parameter: click.Parameter, text: str) -> tup
 @click.option("--patience", default=600.0, show_default=True, help="Seconds to wait for an absent server.")
 @click.option("--ca", type=click.Path(exists=True), help="Verify the server against these authorities.")
 @click.option("--cert", type=click.Path(exists=True), help="This client's certificate.")
-@click.option("--key", type=click.Path(exists=True), help="Its private key.")
+@click.option("--protocol", help="Take part under this protocol only, as in `secure`.")
+@click.option(
+    "--identity", type=click.Path(exists=True), help="This client's Ed25519 key, for protocol secure."
+)
+@click.option(
+    "--peers", type=click.Path(exists=True), help="A folder of every client's public key, as ID.pem."
+)
+@click.option("--key", type=click.Path(exists=True), help="The private key of --cert.")
 def join(
     container: "Container", share: tuple[int, int], worker: bool, output: Path | None, **connection: Any
 ) -> "Report":
@@ -144,6 +151,8 @@ def join(
     from ..client.client import Client
     from . import join
 
+    if container.checked().protocol.kind == "secure":  # what its own settings say, the server can't undo
+        connection["protocol"] = connection["protocol"] or "secure"
     return join.join(container, Client(**connection), share, worker, output)
 
 

@@ -52,6 +52,7 @@ def wiring(container: Container) -> Table:
         "rounds": f"{rounds.clients} clients, quorum {rounds.quorum}, deadline {rounds.deadline:g}s",
         "aggregation": settings.aggregation,
         "optimizer": settings.optimizer or "none",
+        **{name: c for name in ("privacy", "compression", "correction") if (c := getattr(settings, name))},
         "device": settings.device,
         "costs": ", ".join(map(str, settings.cost.measurements)) or "none",
     }

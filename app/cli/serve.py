@@ -43,7 +43,9 @@ def serve(container: Container) -> None:
             if (record := service.job.commit.record).iteration > shown[0]:
                 shown[0] = record.iteration
                 done = f"iteration {record.iteration}/{settings.job.iterations}"
-                screen.print(f"{done}  {len(record.clients)} clients  {figures(record.metrics)}")
+                screen.print(
+                    f"{done}  {len(record.clients)} clients  {figures(record.metrics | record.spent)}"
+                )
 
         service.job.watchers.append(show)
         _Server(config).run([listener])

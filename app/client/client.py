@@ -1,25 +1,27 @@
 """Takes part in a served job."""
 
+import itertools
+import time
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 from ..errors import Refusal
 from ..rounds.messages import GetModel, PullWeights, StartJob
 from ..tensors.model import Array
 from .connection import Connection, File
-from .participant import Participant, Steps, evaluation, plan_of, refinement
+from .participant import Participant, Steps, refinement
 from .tables import RemoteTable
 from .training import Evaluate, Train
-
-T = TypeVar("T")
 
 
 class Client:
     """A server that is away, or a transfer that is cut, is tried again for up to `patience` seconds.
 
     An `https` server is verified against `ca`, or else the system's authorities. `cert` and `key`
-    are the client's own certificate, for a server that asks for one.
+    are the client's own certificate, for a server that asks for one. With a `protocol`, it takes part
+    under no other. `identity` is its Ed25519 key for protocol secure, and `peers` a folder of public keys.
     """
 
     def __init__(
@@ -32,20 +34,30 @@ class Client:
         ca: File = None,
         cert: File = None,
         key: File = None,
+        protocol: str | None = None,
+        identity: File = None,
+        peers: File = None,
     ) -> None:
         self.connect = partial(Connection, url, client_id, token, patience, ca, cert, key)
+        self._protocol, self._identities = protocol and protocol.lower(), None
+        if identity or peers:
+            from ..privacy.primitives import Identities
+
+            self._identities = Identities(Path(identity or "(none given)"), Path(peers or "(none given)"))
 
     def run(self, train: Train, evaluate: Evaluate | None = None) -> dict[str, Array]:
         """Train whenever selected, until the job ends, and return the final model.
 
         `evaluate` is given each model before it is trained on, and the final one.
         """
-        participant = Participant(train, evaluate)
+        participant = Participant(train, evaluate, self._protocol, self._identities)
         with closing(self.connect()) as connection:
             while (assignment := connection.call(StartJob())).state != "finished":
-                _drive(connection, participant.turn(assignment))
+                connection.reads_ahead = not assignment.terms
+                if not _drive(connection, participant.turn(assignment)):
+                    time.sleep(1)  # it is sitting this iteration out
             final = connection.call(GetModel())
-            _drive(connection, evaluation(evaluate, final.tensors, final.iteration, plan_of(assignment)))
+            _drive(connection, participant.evaluation(final.tensors, final.iteration, assignment))
             return dict(final.tensors)
 
     def table(self, name: str) -> RemoteTable:
@@ -60,14 +72,16 @@ class Client:
             return dict(connection.call(GetModel()).tensors)
 
 
-def _drive(connection: Connection, steps: Steps[None]) -> None:
+def _drive(connection: Connection, steps: Steps[None]) -> int:
+    """Returns how many requests it sent."""
     resume: Any = partial(next, steps)
-    while True:
+    for sent in itertools.count():
         try:
             request = resume()
         except StopIteration:
-            return
+            break
         try:
             resume = partial(steps.send, connection.call(request))
         except Refusal as refusal:
             resume = partial(steps.throw, refusal)
+    return sent

@@ -63,6 +63,8 @@ class Connection:
             raise ConnectionFailed(f"can't connect to {url}: {error}") from error
         self._prefix = address.path or ""
         self._ahead: list[Reply] = []
+        self.reads_ahead = False
+        """Whether to ask, with a request, for those that follow it in a plain turn."""
 
     def call(self, request: Request) -> Any:
         """The reply, once it is no longer pending. A refusal is raised."""
@@ -95,7 +97,7 @@ class Connection:
 
     def _once(self, request: Request) -> list[Reply]:
         """The reply, and those to as many of the requests that usually follow as the server got to."""
-        kinds = [type(request), *_FOLLOWING.get(type(request), ())]
+        kinds = [type(request), *(_FOLLOWING.get(type(request), ()) if self.reads_ahead else ())]
         message = json.dumps(request.model_dump(mode="json"))
         body: Any = message
         headers = self._headers | {"Content-Type": "application/json"}

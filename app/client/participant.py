@@ -4,51 +4,143 @@ import math
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ...config.options import validate
-from ..errors import Refusal, SettingsError, TaskError
-from ..rounds.messages import Aggregate, Assignment, GetModel, PushMetrics, PushWeights, Request, UpdateModel
+from ..errors import ProtocolError, Refusal, SettingsError, TaskError
+from ..privacy.gaussian import Privatiser
+from ..rounds.messages import (
+    Aggregate,
+    Assignment,
+    GetModel,
+    GetPackage,
+    PushMetrics,
+    PushWeights,
+    Request,
+    UpdateModel,
+)
+from ..stages.compression import Compressor
+from ..stages.corrections import ControlVariate
+from ..stages.stage import ClientStage
 from ..tensors.model import Model, as_model, writable_copy
 from .training import Evaluate, Evaluation, Plan, Train, Update
+
+if TYPE_CHECKING:
+    from ..privacy.primitives import Identities
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request)
 Steps = Generator[Request, Any, T]
 """Whoever drives these repeats a request while its reply is pending, and throws refusals in."""
 
+STAGES: dict[str, type[ClientStage]] = {
+    "compression": Compressor,
+    "scaffold": ControlVariate,
+    "privacy": Privatiser,
+}
+"""The client's half of each stage, in the order in which they meet a download."""
+
+
+class Trained(NamedTuple):
+    key: tuple[str, int]
+    update: Update
+    base: Model
+
 
 class Participant:
-    """Keeps its last update, so that an iteration that is tried again costs no more training."""
+    """Keeps its last update, so that an iteration that is tried again costs no more training.
 
-    def __init__(self, train: Train, evaluate: Evaluate | None = None) -> None:
-        self._train, self.evaluate = train, evaluate
-        self._trained: dict[tuple[str, int], UpdateModel] = {}
+    With a `protocol`, it takes part under no other.
+    """
+
+    def __init__(
+        self,
+        train: Train,
+        evaluate: Evaluate | None = None,
+        protocol: str | None = None,
+        identities: "Identities | None" = None,
+    ) -> None:
+        self._train, self._evaluate, self._identities = train, evaluate, identities
+        self._protocol = protocol or (identities and "secure")
+        self._stages = {name: stage() for name, stage in STAGES.items()}
+        self._trained: Trained | None = None
+        self._unmasked: tuple[str, int] | None = None
 
     def turn(self, assignment: Assignment) -> Steps[None]:
         """Train and report. If the job has moved on meanwhile, the turn just ends."""
-        with _unless_moved_on():
-            if update := (yield from self._update(assignment)):
-                yield update
+        key, terms = (assignment.job, assignment.iteration), assignment.terms
+        if self._protocol not in (None, assignment.protocol) or (assignment.protocol == "secure") != (
+            "secure" in terms
+        ):
+            raise ProtocolError(
+                f"this client insists on protocol {self._protocol}, and the server asks for another"
+            )
+        if unknown := terms.keys() - {"secure", *STAGES}:
+            raise ProtocolError(f"the server asks for {', '.join(unknown)}, which this client doesn't know")
+        with _unless("late", "unselected", "finished"):
+            if key != self._unmasked and not (self._trained and self._trained.key == key):
+                self._trained = None
+                self._trained = yield from self._update(assignment)
+            if key != self._unmasked and self._trained:
+                yield from self._report(self._trained, assignment)
 
-    def _update(self, assignment: Assignment) -> Steps[UpdateModel | None]:
-        if (key := (assignment.job, assignment.iteration)) in self._trained:
-            return self._trained[key]
-        self._trained, plan = {}, plan_of(assignment)
-        committed = yield GetModel()
+    def evaluation(self, model: Model, iteration: int, assignment: Assignment) -> Steps[None]:
+        """Under differential privacy, metrics of the client's own data are withheld."""
+        if "privacy" not in assignment.terms:
+            yield from evaluation(self._evaluate, model, iteration, plan_of(assignment))
+
+    def _update(self, assignment: Assignment) -> Steps[Trained | None]:
+        stages = [(self._stages[name], assignment.terms[name]) for name in STAGES if name in assignment.terms]
+        committed, plan = (yield GetPackage() if stages else GetModel()), plan_of(assignment)
         if committed.iteration + 1 != assignment.iteration:
             return None
-        yield from evaluation(self.evaluate, committed.tensors, committed.iteration, plan)
-        result = _trained(self._train, committed.tensors, plan)
-        update = _request(UpdateModel, result, iteration=assignment.iteration, tensors=as_model(result.model))
-        self._trained = {key: update}
-        return update
+        base = dict(committed.tensors)
+        for stage, terms in stages:
+            base = stage.receive(base, plan, terms)
+        yield from self.evaluation(base, committed.iteration, assignment)
+        update = _trained(self._train, writable_copy(base) if assignment.terms else base, plan)
+        _request(UpdateModel, update, iteration=0, tensors=None)  # checks its weight and metrics
+        for stage, terms in reversed(stages):
+            update = stage.send(update, base, terms)
+        return Trained((assignment.job, assignment.iteration), update, base if assignment.terms else {})
+
+    def _report(self, trained: Trained, assignment: Assignment) -> Steps[None]:
+        if terms := assignment.terms.get("secure"):
+            from ..privacy.masking import masked_turn
+
+            def sit_out() -> None:
+                self._unmasked = trained.key
+
+            steps = masked_turn(
+                trained.update, trained.base, assignment.iteration, terms, self._identities, sit_out
+            )
+        else:
+            tensors = as_model(trained.update.model)
+            steps = (
+                r
+                for r in [
+                    _request(UpdateModel, trained.update, iteration=assignment.iteration, tensors=tensors)
+                ]
+            )
+        reply = None
+        while request := _next(steps, reply):
+            with _unless("repeated"):  # the first try got through, and only its reply was lost
+                reply = yield request
+        for stage in self._stages.values():
+            stage.acknowledged()
+
+
+def _next(steps: Steps[None], reply: Any) -> Request | None:
+    try:
+        return steps.send(reply)
+    except StopIteration:
+        return None
 
 
 def refinement(train: Train, aggregate: Aggregate) -> Steps[None]:
     """A worker's turn under the hybrid protocol."""
     result = _trained(train, aggregate.tensors, plan_of(aggregate))
-    with _unless_moved_on():
+    with _unless("late"):
         yield PushWeights(attempt=aggregate.attempt, tensors=as_model(result.model))
 
 
@@ -67,17 +159,17 @@ def evaluation(evaluate: Evaluate | None, model: Model, iteration: int, plan: Pl
         result = Evaluation(result) if isinstance(result, Mapping) else result
         if not isinstance(result, Evaluation):
             raise TaskError(f"evaluate should return metrics by name, not {type(result).__name__}")
-        with _unless_moved_on():
+        with _unless("late", "repeated"):
             if result.metrics:
                 yield _request(PushMetrics, result, iteration=iteration)
 
 
 @contextmanager
-def _unless_moved_on() -> Iterator[None]:
+def _unless(*codes: str) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        if refusal.code not in ("late", "unselected", "repeated", "finished"):
+        if refusal.code not in codes:
             raise
 
 

@@ -28,6 +28,10 @@ class Update:
     model: Model
     weight: float = 1.0
     metrics: Mapping[str, float] = field(default_factory=dict)
+    step_size: float | None = None
+    """For SCAFFOLD: the sum of the learning rates of the local steps."""
+    change: Array | None = field(default=None, repr=False)
+    """Set by a stage: the change to the float tensors, before it was rounded to their dtypes."""
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import CommitError, Refusal, TensorError
+from ..tensors.model import Model
 from .hooks import Draw
 from .messages import UpdateModel
 from .metrics import WeightedMetrics
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
 class Attempt:
     """The deadline runs from the first selection. Places left free go to clients as they arrive."""
 
+    masked: ClassVar[bool] = False
+    """True if the server can't read the updates."""
+
     def __init__(self, job: "Job") -> None:
         self.job, self.rounds = job, job.settings.rounds
         self.iteration, self.number = job.commit.iteration + 1, job.failures + 1
@@ -23,7 +28,13 @@ class Attempt:
         self.selected: dict[str, None] = {}  # ordered, so that a simulation is repeatable
         self.reports = WeightedMetrics()
         self.deadline: float | None = None
-        self._rng = random.Random(f"{job.settings.job.seed}/{self.iteration}/{self.number}")
+        self.sums: dict[str, Any] = {}
+        """What stages add up over the attempt's updates."""
+        self._rng = (
+            random.SystemRandom()
+            if job.stages.withholds
+            else random.Random(f"{job.settings.job.seed}/{self.iteration}/{self.number}")
+        )
         self._last_refusal = ""
 
     @property
@@ -58,6 +69,16 @@ class Attempt:
     def awaits(self, client: str) -> bool:
         return self.collecting and client in self.selected and client not in self.reports.clients
 
+    def assign(self, client: str) -> None:
+        """A client is being told to train."""
+
+    def terms(self) -> dict[str, Any]:
+        return self.job.stages.terms()
+
+    def base_for(self, client: str) -> Model:
+        """The model that the client trained on."""
+        return self.job.commit.model
+
     def admit(self, client: str, iteration: int) -> None:
         wait = 0.0 if self.awaits(client) else self.seconds_left
         if iteration != self.iteration:
@@ -71,27 +92,34 @@ class Attempt:
 
     def accept(self, client: str, update: UpdateModel) -> None:
         try:
-            self.count(update)
+            update = self.job.stages.count(self, update, self.base_for(client), partial(self.count, client))
         except TensorError as error:
             self._last_refusal = f". The update of {client} was refused: {error}"
             raise
         self.reports.add(client, update.metrics, update.weight)
 
-    def count(self, update: UpdateModel) -> None:
+    def count(self, client: str, update: UpdateModel) -> UpdateModel:
         self.job.aggregator.add(update.tensors, update.weight)
+        return update
 
     def is_over(self) -> bool:
         """Whether it is time to conclude. A protocol with more phases moves between them here."""
         return len(self.reports.clients) >= self.rounds.clients or not self.seconds_left
 
-    def conclude(self) -> None:
-        """Commit the aggregator, or raise a `CommitError` that says why not."""
-        self.check_quorum()
-        self.job.aggregator.commit(self.order)
-
-    def check_quorum(self) -> None:
-        if (reported := len(self.reports.clients)) < self.rounds.quorum:
+    def settle(self) -> None:
+        """Raise a `CommitError` that says why it can't be committed, if it can't."""
+        if (reported := len(self.reports.clients)) < (quorum := self.job.protocol.quorum(self.job.settings)):
             raise CommitError(
                 f"{reported} of {len(self.selected)} selected clients reported by the deadline, "
-                f"and the quorum is {self.rounds.quorum}{self._last_refusal}"
+                f"and the quorum is {quorum}{self._last_refusal}"
             )
+
+    def commit(self) -> None:
+        self.job.aggregator.commit(self.order)
+
+    def commit_aggregate(self, aggregate: Model) -> None:
+        """For an aggregate that was formed outside the aggregator."""
+        try:
+            self.job.aggregator.commit(aggregate=aggregate)
+        except TensorError as error:
+            raise CommitError(f"in the aggregate, {error}") from None

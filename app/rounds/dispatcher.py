@@ -17,6 +17,7 @@ class Dispatcher:
         self.job = job
         names = [*job.protocol.kernels, *(choice.kind for choice in job.settings.rounds.extra)]
         names += ["pull_rows", "push_rows"] if job.tables else []
+        names += ["get_package"] if job.stages.stages else []
         self.kernels = {name: round_kernels(name) for name in names}
         self._names = {kernel.request: name for name, kernel in reversed(self.kernels.items())}
 

@@ -30,7 +30,7 @@ class HybridAttempt(Attempt):
     def is_over(self) -> bool:
         if self.collecting and super().is_over():
             try:
-                self.check_quorum()
+                super().settle()
                 self.aggregate = Published(self.job.aggregator.aggregate(self.order))
             except CommitError as failure:
                 self._failure = failure
@@ -40,10 +40,13 @@ class HybridAttempt(Attempt):
             self.job.notify()
         return self.refined is not None or not self.seconds_left
 
-    def conclude(self) -> None:
+    def settle(self) -> None:
         if self.refined is None:
             raise self._failure or CommitError("no worker pushed its weights by the deadline")
-        self.job.aggregator.commit(aggregate=self.refined)
+
+    def commit(self) -> None:
+        assert self.refined is not None
+        self.commit_aggregate(self.refined)
 
 
 class Hybrid(Protocol):

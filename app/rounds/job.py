@@ -18,6 +18,7 @@ from ...config.settings import Settings
 from ..cost.ledger import Ledger
 from ..cost.measurements import CostContext
 from ..errors import CommitError, Refusal, StateError, TaskError
+from ..stages.pipeline import Pipeline
 from ..state.commit import Commit, Published, Record
 from ..state.store import Store
 from ..tensors.model import Model
@@ -55,6 +56,7 @@ class Job:
         aggregators: "Callable[..., Aggregator]",
         stores: Callable[[Path], Store],
         tables: "Callable[..., Table]",
+        stages: Pipeline,
         ledger: Ledger,
         selection: Selection,
         planner: Planner,
@@ -64,7 +66,9 @@ class Job:
         buffers: Iterable[str] = (),
         roster: Sequence[str] = (),
     ) -> None:
-        self.settings, self.protocol, self.ledger = settings, protocol, ledger
+        self.settings, self.protocol, self.stages, self.ledger = settings, protocol, stages, ledger
+        self.evaluator: str | None = None
+        """Who evaluates on data that is no client's, if anyone does."""
         self.selection, self._planner, self.clock = selection, planner, clock
         self.aggregator = aggregators(model, buffers=buffers, spill_dir=state_dir)
         self.store = stores(state_dir) if state_dir else None
@@ -96,8 +100,10 @@ class Job:
             if self.store and (stored := self.store.resume(like=self.aggregator.model)):
                 self.aggregator.restore(stored[0].model, stored[1])
                 self.commit = Commit(Published(self.aggregator.model), stored[0].record)
+                self.stages.open(self, stored[1], self.commit.iteration)
                 self._last_evaluation = (self.store.evaluations.read() or [None])[-1]
             else:
+                self.stages.open(self, {}, 0)
                 self.commit = self._save(Record(iteration=0, time=time.time()))
             self.id = self.store.job if self.store else self.id
             stack.callback(self._close_evaluation)
@@ -110,7 +116,7 @@ class Job:
 
     @property
     def state(self) -> Literal["running", "paused", "finished"]:
-        if self.commit.iteration >= self.settings.job.iterations:
+        if self.commit.iteration >= self.settings.job.iterations or self.stages.exhausted:
             return "finished"
         return "paused" if self.paused else "running"
 
@@ -120,7 +126,9 @@ class Job:
         return {
             "job": self.id,
             "state": self.state,
-            "reason": self.paused,
+            "reason": self.paused
+            or (self.stages.exhausted if commit.iteration < self.settings.job.iterations else None),
+            "privacy": commit.record.privacy,
             "iteration": commit.iteration,
             "iterations": self.settings.job.iterations,
             "selected": len(attempt.selected) if attempt else 0,
@@ -137,7 +145,7 @@ class Job:
         plan = self._planner(iteration) if callable(self._planner) else self._planner
         try:
             return _PLAN.validate_python(
-                to_jsonable_python(dict(plan), fallback=lambda value: value.tolist())
+                to_jsonable_python(dict(plan) | self.stages.plan(), fallback=lambda value: value.tolist())
             )
         except (AttributeError, TypeError, ValueError) as error:
             raise TaskError(f"a plan should be a mapping of finite JSON values, not {plan!r:.200}") from error
@@ -174,6 +182,9 @@ class Job:
         if self.attempt is None:
             raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
         return self.attempt
+
+    def may_publish(self, client: str) -> bool:
+        return client == self.evaluator or not self.stages.withholds
 
     def check_weight(self, weight: float) -> None:
         if weight > (most := self.settings.rounds.max_weight):
@@ -212,6 +223,7 @@ class Job:
         self.attempt, reports = None, attempt.reports
         self._presence.settle(attempt.selected, reports.clients)
         meter, before = self.ledger.meter(CostContext("commit")), self.aggregator.version
+        restore_stages = self.stages.checkpoint()
         record = Record(
             iteration=attempt.iteration,
             time=time.time(),
@@ -222,11 +234,13 @@ class Job:
             metrics=reports.means,
         )
         try:
-            attempt.conclude()
+            attempt.settle()
+            self.stages.commit(attempt, attempt.commit)
             commit = self._save(record)
         except BaseException as error:
             self.aggregator.discard()
             self.aggregator.version = before
+            restore_stages()
             self._fail(attempt, error)
             if isinstance(error, CommitError | StateError):
                 return
@@ -241,11 +255,13 @@ class Job:
             logger.exception("on_commit failed for iteration %d, which stands", commit.iteration)
 
     def _save(self, record: Record) -> Commit:
-        commit = Commit(Published(self.aggregator.model), record)
+        commit = Commit(
+            Published(self.aggregator.model), record.model_copy(update={"privacy": self.stages.report()})
+        )
         for table in self.tables.values():
             table.flush()
         if self.store:
-            self.store.save(commit, self.aggregator.version.state)
+            self.store.save(commit, self.aggregator.version.state | self.stages.state)
         return commit
 
     def _fail(self, attempt: Attempt, error: BaseException) -> None:

@@ -11,6 +11,7 @@ from .messages import (
     Assignment,
     CommittedModel,
     GetModel,
+    GetPackage,
     PushMetrics,
     Reply,
     Request,
@@ -36,7 +37,10 @@ class RoundKernel(Configurable, ABC):
 
     def most_bytes(self, job: "Job") -> int:
         """The limit on a request's tensors, once encoded."""
-        return size_limit(job.aggregator.model)
+        model = job.aggregator.model
+        # Masks take eight bytes a value, and control variates four more.
+        widened = job.protocol.attempt.masked or job.stages.stages
+        return size_limit(model) + (8 * sum(array.size for array in model.values()) if widened else 0)
 
     def admit(self, job: "Job", client: str, request: Any) -> None:
         """Raise a `Refusal` for what is plain without the tensors, so that they needn't be received."""
@@ -53,7 +57,10 @@ class StartJobKernel(RoundKernel):
 
     def handle(self, job: "Job", client: str, request: StartJob) -> Assignment:
         attempt = job.check_in(client)
-        return Assignment(**about(job, attempt if attempt and attempt.awaits(client) else None))
+        if attempt is None or not attempt.awaits(client):
+            return Assignment(**about(job, None))
+        attempt.assign(client)
+        return Assignment(**about(job, attempt))
 
 
 def about(job: "Job", attempt: "Attempt | None") -> dict[str, Any]:
@@ -61,10 +68,16 @@ def about(job: "Job", attempt: "Attempt | None") -> dict[str, Any]:
     common = {"job": job.id, "protocol": job.settings.protocol.kind, "gradients": job.protocol.gradients}
     if attempt:
         timing = {"iteration": attempt.iteration, "seconds_left": attempt.seconds_left}
-        return {"state": "train", "plan": attempt.plan, **timing, **common}
+        return {"state": "train", "plan": attempt.plan, "terms": attempt.terms(), **timing, **common}
     if job.state == "finished":
         last = job.commit.iteration
-        return {"state": "finished", "iteration": last, "plan": job.plan(last), **common}
+        return {
+            "state": "finished",
+            "iteration": last,
+            "plan": job.plan(last),
+            "terms": job.stages.terms(),
+            **common,
+        }
     return {"state": "wait", "iteration": job.commit.iteration + 1, **common}
 
 
@@ -78,6 +91,15 @@ class GetModelKernel(RoundKernel):
     def handle(self, job: "Job", client: str, request: GetModel) -> CommittedModel:
         commit = job.commit
         return CommittedModel(iteration=commit.iteration, tensors=commit.model)
+
+
+class GetPackageKernel(RoundKernel):
+    """Returns the last commit as the job's stages prepare it for training."""
+
+    request = GetPackage
+
+    def handle(self, job: "Job", client: str, request: GetPackage) -> CommittedModel:
+        return CommittedModel(iteration=job.commit.iteration, tensors=job.stages.package(job.commit))
 
 
 class UpdateModelKernel(RoundKernel):
@@ -109,5 +131,6 @@ class PushMetricsKernel(RoundKernel):
             raise Refusal("repeated", f"{client} has already evaluated iteration {request.iteration}")
 
     def handle(self, job: "Job", client: str, request: PushMetrics) -> Accepted:
-        job.evaluation.add(client, request.metrics, request.weight)
+        if job.may_publish(client):
+            job.evaluation.add(client, request.metrics, request.weight)
         return Accepted(iteration=request.iteration)

@@ -47,6 +47,8 @@ class Assignment(Reply):
     gradients: bool = False
     """True if an update is a gradient, and not a model."""
     seconds_left: float | None = None
+    terms: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """What each stage, and a protocol with more steps, asks of the client."""
 
     @property
     def pending(self) -> bool:
@@ -65,6 +67,11 @@ class CommittedModel(Reply):
 
 class GetModel(Request):
     kernel = "get_model"
+    reply = CommittedModel
+
+
+class GetPackage(Request):
+    kernel = "get_package"
     reply = CommittedModel
 
 

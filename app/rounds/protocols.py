@@ -17,6 +17,10 @@ class Protocol(Configurable):
     gradients: ClassVar[bool] = False
     """True if an update is a gradient, and not a model."""
 
+    def quorum(self, settings: Settings) -> int:
+        """The fewest updates that it commits."""
+        return settings.rounds.quorum
+
     def problems(self, settings: Settings) -> Iterator[Problem]:
         """What in the other settings it can't work with."""
         if self.gradients and settings.optimizer is None:

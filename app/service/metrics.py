@@ -1,5 +1,6 @@
 """Prometheus metrics, in a registry of the service's own. No label holds anything that a caller chose."""
 
+import math
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -40,6 +41,9 @@ class Metrics(Collector):
             ("paused", "1 while the job is paused.", status["state"] == "paused"),
         ]:
             yield GaugeMetricFamily(f"kernelyard_{name}", meaning, value)
+        if "epsilon" in (privacy := status["privacy"]):
+            spent = math.inf if privacy["epsilon"] is None else privacy["epsilon"]
+            yield GaugeMetricFamily("kernelyard_privacy_epsilon", "The privacy budget spent.", spent)
         costs = CounterMetricFamily("kernelyard_cost", "Measured costs.", labels=["kernel", "kind"])
         for kernel, totals in self._job.ledger.by_kernel().items():
             for kind, total in totals.items():

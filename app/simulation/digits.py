@@ -1,3 +1,4 @@
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -36,13 +37,18 @@ class Digits(Task):
         images, _, labels, _ = _data()
         mine = _shares(share.count, self.options.alpha, share.seed)[share.index]
         if not len(mine):
-            return Update(model, weight=0)
-        network = _network(model, plan.get("learning_rate", 0.2), min(len(mine), plan.get("batch_size", 32)))
-        for _ in range(plan.get("epochs", 3)):
+            return Update(model, weight=0, step_size=0)
+        rate, batch = plan.get("learning_rate", 0.2), min(len(mine), plan.get("batch_size", 32))
+        network, first = _network(model, rate, batch), writable_copy(model)
+        epochs, epoch_step = plan.get("epochs", 3), rate * math.ceil(len(mine) / batch)
+        for _ in range(epochs):
             order, seen = share.rng.permutation(mine), network.t_
             if network.partial_fit(images[order], labels[order]).t_ == seen:
                 raise KeyboardInterrupt  # scikit-learn swallowed it
-        return Update(model, weight=len(mine), metrics={"loss": network.loss_})
+            for name, array in model.items():  # it has no hook for gradients, so these come once an epoch
+                pull = plan.get("proximal_mu", 0) * (array - first[name])
+                array -= epoch_step * (pull + plan.get("correction", {}).get(name, 0))
+        return Update(model, len(mine), {"loss": network.loss_}, step_size=epochs * epoch_step)
 
     def gradient(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
         """One step over the whole share, at a rate of 1, moves the model by its gradient."""

@@ -5,23 +5,24 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ...config.settings import Settings
 from ..client.participant import Participant, evaluation
-from ..client.training import Plan
+from ..client.training import Plan, Train, Update
 from ..cost.ledger import Costs
 from ..errors import UnknownKindError, suggest
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.hooks import FakeClock
 from ..rounds.job import Job
 from ..state.durable import explained
+from ..tensors.changes import Flat
 from ..tensors.files import read_model
-from ..tensors.model import Model
-from .federation import Turn, iterate
+from ..tensors.model import Array, Model, as_model, writable_copy
+from .federation import Cohort, Turn
 from .task import Task, blamed, evaluator, trainer
 
 OnProgress = Callable[[int, dict[str, float]], object]
@@ -73,16 +74,18 @@ class Simulation:
         self.state_dir = (
             Path(state_dir) if state_dir else _new_folder(Path("runs").absolute(), type(self.task).__name__)
         )
+        self._participants: dict[str, Participant] = {}
         clock, roster = FakeClock(), list(self._indices)
         worker = trainer(self.task, 0, len(roster), self.settings.job.seed, refine=True)
         with self._jobs(
             self.first_model, state_dir=self.state_dir, buffers=self.task.buffers, roster=roster, clock=clock
         ) as job:
-            self.task.tables = job.tables
+            self.task.tables, job.evaluator = job.tables, "evaluator"
             dispatcher, start = self._dispatchers(job), job.commit.iteration
             on_progress(start, metrics := self._evaluate(dispatcher))
+            cohort = Cohort(dispatcher, clock)
             while job.state != "finished":
-                commit = iterate(dispatcher, clock, lambda client: self._participant(job, client), worker)
+                commit = cohort.iterate(lambda client: self._participant(job, client), worker, self._seconds)
                 on_progress(commit.iteration, metrics := self._evaluate(dispatcher))
             assert job.store
             path, costs = job.store.model_path(job.commit.iteration), job.ledger
@@ -105,13 +108,34 @@ class Simulation:
             and random.Random(f"{seed}/{job.commit.iteration}/{job.failures}/{client}").random() < dropout
         ):
             return None
-        return Participant(trainer(self.task, self._indices[client], len(self._indices), seed))
+        index, count, simulation = self._indices[client], len(self._indices), self.settings.simulation
+        train = trainer(self.task, index, count, seed)
+        participant = Participant(
+            _poisoned(train, simulation.poison) if index >= count - simulation.poisoners else train
+        )
+        remembers = job.stages.stages or job.protocol.attempt.masked
+        return self._participants.setdefault(client, participant) if remembers else participant
+
+    def _seconds(self, client: str) -> float:
+        simulation = self.settings.simulation
+        return simulation.slow and (
+            simulation.slow_seconds if self._indices.get(client, 0) < simulation.slow else 1
+        )
 
     def _evaluate(self, dispatcher: Dispatcher) -> dict[str, float]:
         job = dispatcher.job
         steps = evaluation(evaluator(self.task), job.commit.model, job.commit.iteration, Plan())
         Turn(dispatcher, "evaluator", steps).proceed()
-        return dict(job.evaluation.means)
+        return job.evaluation.means | job.commit.record.spent
+
+
+def _poisoned(train: Train, factor: float) -> Train:
+    def poison(model: dict[str, Array], plan: Plan) -> Update:
+        flat = Flat.of_floats(writable_copy(model))
+        honest = as_model((update := train(model, plan)).model)
+        return replace(update, model=honest | flat.moved(factor * flat.change(honest)))
+
+    return poison
 
 
 def _new_folder(parent: Path, name: str) -> Path:

@@ -43,6 +43,12 @@ class Record(BaseModel, frozen=True):
     weight: float = 0.0
     metrics: dict[str, float] = {}
     """Their training metrics, combined by weight."""
+    privacy: dict[str, float | None] = {}
+    """Under differential privacy, the `epsilon` spent so far, which is None without noise, and its `delta`."""
+
+    @property
+    def spent(self) -> dict[str, float]:
+        return {} if (epsilon := self.privacy.get("epsilon")) is None else {"epsilon": epsilon}
 
 
 @dataclass(frozen=True)

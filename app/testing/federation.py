@@ -9,7 +9,7 @@ from ..client.participant import Participant
 from ..client.training import Train, Update
 from ..rounds.hooks import FakeClock
 from ..rounds.messages import Request
-from ..simulation.federation import iterate
+from ..simulation.federation import Cohort
 from ..state.commit import Commit
 from ..tensors.model import Model
 
@@ -22,6 +22,8 @@ class Federation:
         self.clock = clock if isinstance(clock, FakeClock) else FakeClock()
         self.job = container.job(model, state_dir=state_dir, clock=self.clock)
         self._dispatcher = container.dispatcher(self.job)
+        self._cohort, self._participants = Cohort(self._dispatcher, self.clock), dict[str, Participant]()
+        self._clients: Mapping[str, Any] = {}
 
     def __enter__(self) -> Self:
         self.job.__enter__()
@@ -39,13 +41,14 @@ class Federation:
         """Run an iteration. Each client is a training function, a ready update, or None to stay silent."""
 
         def participant(name: str) -> Participant | None:
-            client = clients.get(name)
-            if isinstance(client, Update):
-                return Participant(lambda model, plan: client)
-            return Participant(client) if client else None
+            def train(model: Any, plan: Any) -> Any:
+                client = self._clients[name]
+                return client if isinstance(client, Update) else client(model, plan)
 
-        self.job.roster = list(clients)
-        return iterate(self._dispatcher, self.clock, participant, worker)
+            return self._participants.setdefault(name, Participant(train)) if clients.get(name) else None
+
+        self.job.roster, self._clients = list(clients), clients
+        return self._cohort.iterate(participant, worker)
 
     def call(self, client: str, request: Request) -> Any:
         """Send one request, as the transport would. A refusal is raised."""

@@ -5,6 +5,7 @@ import pytest
 
 import kernelyard as ky
 from kernelyard.app import testing
+from kernelyard.app.privacy.secure import Secure
 from kernelyard.app.rounds import messages
 
 EXAMPLES = {
@@ -15,6 +16,7 @@ EXAMPLES = {
     "push_weights": messages.PushWeights(attempt="a", tensors={}),
     "pull_rows": messages.PullRows(table="t", tensors={}),
     "push_rows": messages.PushRows(table="t", receipt="r", tensors={}),
+    "get_package": messages.GetPackage(),
     "push_metrics": messages.PushMetrics(iteration=0, metrics={"loss": 1}),
 }
 CONTRACTS = [getattr(testing, name) for name in testing.__all__ if name.endswith("Contract")]
@@ -24,7 +26,7 @@ CONTRACTS.remove(testing.OperatorContract)  # it needs a model, and is used in t
 for contract in CONTRACTS:
     family = getattr(ky.Container(), contract.family)
     for kind in sorted(
-        set(family.known()) - {"cuda", "torch", "gpu", "redis"}
+        set(family.known()) - {"cuda", "torch", "gpu", "redis", *Secure.kernels[4:]}
     ):  # tested where they are set up
         globals()[f"Test_{contract.family}_{kind}"] = type(
             "Test",

@@ -1,0 +1,29 @@
+"""Updates as integers modulo 2**64, in which masks cancel exactly."""
+
+import numpy as np
+
+from ..errors import TensorError
+from ..tensors.changes import Flat
+from ..tensors.model import Array, Model
+
+
+def parts_of(base: Model) -> tuple[Flat, Flat]:
+    """A vector holds the change to the float tensors, then to the others, and last the weight."""
+    floats = Flat.of_floats(base)
+    return floats, Flat(base, base.keys() - floats.spans.keys())
+
+
+def to_ring(change: Array, weight: float, precision: int, clients: int) -> Array:
+    """The weighted change and the weight in fixed point. It is refused unless a sum of `clients` can't wrap."""
+    values, limit = np.append(change, 1.0) * weight, 2.0 ** (62 - precision) / clients
+    if not (largest := np.abs(values).max()) <= limit:
+        raise TensorError(
+            f"the update's weight times its change reaches {largest:g}, and {clients} clients can sum only "
+            f"{limit:g} each. Lower the weights, or protocol.precision"
+        )
+    return np.rint(np.ldexp(values, precision)).astype(np.int64).view(np.uint64)
+
+
+def from_ring(total: Array, precision: int) -> tuple[Array, float]:
+    values = np.ldexp(total.view(np.int64).astype(np.float64), -precision)
+    return values[:-1], float(values[-1])

@@ -1,0 +1,116 @@
+"""Ways to keep clients with unlike data from drifting apart."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import Field
+
+from ...config.options import Options as BaseOptions
+from ..client.training import Plan, Update
+from ..errors import TaskError, TensorError
+from ..rounds.messages import UpdateModel
+from ..tensors.changes import Flat
+from ..tensors.model import Array, Model, as_model
+from .stage import ClientStage, Onward, Stage, Terms, unusual_roles
+
+if TYPE_CHECKING:
+    from ...config.settings import Settings
+    from ..rounds.attempt import Attempt
+    from ..rounds.job import Job
+
+_CONTROL = "scaffold:control"
+
+
+class FedProx(Stage):
+    """Puts `proximal_mu` in the plan. Training adds mu/2 times its squared distance from the model to its loss."""
+
+    class Options(BaseOptions):
+        mu: float = Field(0.01, ge=0)
+
+    options: Options
+    name = "fedprox"
+
+    def plan(self) -> Terms:
+        return {"proximal_mu": self.options.mu}
+
+
+class Scaffold(Stage):
+    """Control variates (Karimireddy et al., 2020). Training adds `plan.correction` to its gradients."""
+
+    class Options(BaseOptions):
+        population: int | None = Field(None, ge=1)
+        """How many clients there are in all. By default `simulation.population`, or else `rounds.clients`."""
+
+    options: Options
+    name = "scaffold"
+    protocols = {  # noqa: RUF012
+        "secure": "control variates are sent unmasked, and would give each update away",
+        "parameter_server": "there is no local training to correct",
+        "buffered": "a stale client's control variate no longer fits the server's",
+    }
+
+    def problems(self, settings: "Settings") -> Iterator[str]:
+        yield from super().problems(settings)
+        if settings.privacy:
+            yield "can't work with privacy: control variates are not noised"
+
+    def open(self, job: "Job", stored: Model, iteration: int) -> None:
+        self._roles, settings = unusual_roles(job), job.settings
+        self._population = (
+            self.options.population or settings.simulation.population or settings.rounds.clients
+        )
+        zeros = np.zeros(Flat.of_parameters(job.aggregator.model, self._roles).size, np.float32)
+        super().open(
+            job,
+            stored if np.shape(stored.get("control", ())) == zeros.shape else {"control": zeros},
+            iteration,
+        )
+
+    def terms(self) -> Terms:
+        return {"roles": self._roles}
+
+    def outgoing(self, tensors: Model) -> Model:
+        return {**tensors, _CONTROL: self.state["control"]}
+
+    def count(self, attempt: "Attempt", update: UpdateModel, base: Model, onward: Onward) -> UpdateModel:
+        tensors = dict(update.tensors)
+        shift, control = tensors.pop(_CONTROL, np.empty(())), self.state["control"]
+        if (shift.shape, shift.dtype) != (control.shape, control.dtype) or not (np.abs(shift) < 1e30).all():
+            raise TensorError(f"tensor {_CONTROL!r} should hold {len(control)} finite float32 values")
+        counted = onward(update.model_copy(update={"tensors": tensors}))
+        attempt.sums[self.name] = attempt.sums.get(self.name, 0.0) + shift.astype(np.float64)
+        return counted
+
+    def commit(self, attempt: "Attempt", onward: Callable[[], None]) -> None:
+        onward()
+        self.state = {
+            "control": (self.state["control"] + attempt.sums[self.name] / self._population).astype(np.float32)
+        }
+
+
+class ControlVariate(ClientStage):
+    """The paper's option II. The client's own variate moves only once the server has taken the update."""
+
+    _own: Any = 0.0
+    _shift: Any = 0.0
+
+    def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
+        self._servers = tensors.pop(_CONTROL)
+        plan["correction"] = Flat.of_parameters(tensors, terms["roles"]).split(self._servers - self._own)
+        return tensors
+
+    def send(self, update: Update, base: Model, terms: Terms) -> Update:
+        if update.step_size is None:
+            raise TaskError(
+                "SCAFFOLD needs Update(step_size=...): the sum of the learning rates of the local steps"
+            )
+        change = Flat.of_parameters(base, terms["roles"]).change(model := as_model(update.model))
+        self._shift = (-change / update.step_size - self._servers if update.step_size else change * 0).astype(
+            np.float32
+        )
+        return replace(update, model=model | {_CONTROL: self._shift})
+
+    def acknowledged(self) -> None:
+        self._own, self._shift = self._own + self._shift, 0.0
