@@ -17,6 +17,7 @@ from ...config.choices import Choice, StoreChoice
 from ...config.settings import Settings
 from ..errors import StateError, TensorError, UnknownKindError, suggest
 from ..kernels.optimizers.rows import RowKernel
+from ..tensors.files import read_specs
 from ..tensors.model import Array
 from ..tensors.spec import TensorSpec
 from . import loops, transfer
@@ -84,11 +85,12 @@ class Table:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
+    def close(self, flush: bool = True) -> None:
         """Flush, and let another writer in. If the flush fails the table stays open, with all its rows."""
         with self._lock:
             if self._cache and not self._closed:
-                self.flush()
+                if flush:
+                    self.flush()
                 self._store.close()
             self._closed = True
         self._helper.shutdown(cancel_futures=True)
@@ -159,15 +161,26 @@ class Table:
             self._notes = {}
             self._store.flush()
 
-    def export_to(self, path: str | PathLike[str]) -> None:
-        """Write every row that was ever changed to a safetensors file, by rising id, with its state."""
+    def export_to(self, path: str | PathLike[str], only_unsaved: bool = False) -> None:
+        """Write every row that was ever changed to a safetensors file, by rising id, with its state.
+
+        `only_unsaved` writes just those that the store has not taken, and works while it is down.
+        """
         with self._opened() as cache:
             cache.write_back(np.flatnonzero(cache.changed), {})
-            transfer.export_rows(Path(path), np.sort(self._store.ids()), self._columns, cache.load)
+            ids = self._store.unsaved() if only_unsaved else self._store.ids()
+            transfer.export_rows(Path(path), np.sort(ids), self._columns, cache.load)
 
     def import_from(self, path: str | PathLike[str]) -> None:
         """Overwrite rows from a file with `weight`, and optionally `ids` and state. It is checked first."""
         with self._opened() as cache:
+            if absent := set(self._kernel.kernel.holds_weight) - {
+                spec.name for spec in read_specs(Path(path))
+            }:
+                kind = self.settings.optimizer.kind
+                raise TensorError(
+                    f"{kind} works out weights from its state, and {path} has no {', '.join(absent)}"
+                )
             for _ in transfer.read_rows(Path(path), self._columns):
                 pass
             self.flush()
@@ -185,6 +198,14 @@ class Table:
             yield self._cache
 
     def _open(self) -> Cache:
+        probe = self._device.to_device(np.zeros((1, self._width), np.float32))
+        self._kernel.step_rows(
+            probe, np.arange(1), self._device.to_device(np.zeros((1, self.dim), np.float32))
+        )
+        if not np.isfinite(self._device.to_host(probe)).all():
+            raise StateError(
+                f"{self.settings.optimizer} would make NaN of a zero gradient. Give it an eps above 0"
+            )
         with ExitStack() as undo:
             self._store.open(self.name, self._width, self._state_dir)
             undo.callback(self._store.close)

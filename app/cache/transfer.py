@@ -25,7 +25,7 @@ def export_rows(path: Path, ids: Array, columns: Columns, load: Callable[[Array]
     ]
     header, draft = (
         header_of([TensorSpec("int64", ids.shape, "ids"), *specs]),
-        path.with_name(f"{path.name}.draft"),
+        Path(f"{path}.draft"),
     )
     batch = _batch(columns)
     with explained(f"write {path}"):

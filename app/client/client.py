@@ -1,6 +1,5 @@
 """Takes part in a served job."""
 
-import itertools
 import time
 from contextlib import closing
 from functools import partial
@@ -72,16 +71,16 @@ class Client:
             return dict(connection.call(GetModel()).tensors)
 
 
-def _drive(connection: Connection, steps: Steps[None]) -> int:
-    """Returns how many requests it sent."""
+def _drive(connection: Connection, steps: Steps[None]) -> bool:
+    """False if there was nothing to send."""
     resume: Any = partial(next, steps)
-    for sent in itertools.count():
+    sent = False
+    while True:
         try:
-            request = resume()
+            request, sent = resume(), True
         except StopIteration:
-            break
+            return sent
         try:
             resume = partial(steps.send, connection.call(request))
         except Refusal as refusal:
             resume = partial(steps.throw, refusal)
-    return sent

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from ...config.options import Configurable
+from ...config.options import Configurable, Options as BaseOptions
 from ..kernels.pool import cpu_seconds
 from ..kernels.pytorch import torch_device
 
@@ -64,15 +64,18 @@ class CpuTime(CostMeasurement):
 class GpuTime(CostMeasurement):
     """Seconds between two CUDA events on the current stream. Reading it waits for the GPU."""
 
+    class Options(BaseOptions):
+        device: str = "cuda"
+
     is_time = True
     _first: Any = None
 
     def read(self) -> float:
-        torch_device("cuda")
+        device = torch_device(self.options.device)
         import torch
 
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(device))
         if self._first is None:
             self._first = event
             return 0.0

@@ -55,14 +55,14 @@ class Gaussian(Stage):
         clip: float = Field(1.0, gt=0)
         """The bound on the L2 norm of a change."""
         quantile: float | None = Field(None, gt=0, lt=1)
-        """With this, the bound starts at `clip` and follows this quantile of the norms (Andrew et al., 2021)."""
+        """The bound then starts at `clip`, and follows this quantile of the norms (Andrew et al., 2021)."""
         noise_multiplier: float | None = Field(None, ge=0)
         """The noise's standard deviation over the bound. By default, the least that `epsilon` allows."""
         epsilon: float | None = Field(None, gt=0)
         """The budget. The job stops before it would go over."""
         delta: float = Field(1e-5, gt=0, lt=1)
         noise_at: Annotated[Literal["server", "client"], AnyCase] = "server"
-        """At the `client`, each adds the whole noise, so that the server needn't be trusted with its change."""
+        """At the `client`, each adds the whole noise, and the server never sees its change."""
 
         @model_validator(mode="after")
         def _is_complete(self) -> Self:
@@ -130,7 +130,7 @@ class Gaussian(Stage):
 
     def count(self, attempt: "Attempt", update: UpdateModel, base: Model, onward: Onward) -> UpdateModel:
         if not attempt.masked:
-            # Summed here, in float64: rounding each clipped change to the model's dtypes could break the bound.
+            # Summed in float64, as rounding a clipped change to the model's dtypes could break the bound.
             bound = self._bound if self.options.noise_at == "server" else math.inf
             change, within = clipped(Flat.of_floats(base).change(update.tensors), bound)
             attempt.sums["change"] = attempt.sums.get("change", 0.0) + change

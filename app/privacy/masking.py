@@ -24,7 +24,7 @@ def masked_turn(
     identities: crypto.Identities | None,
     committed_to: Callable[[], None],
 ) -> Generator[Request, Any, None]:
-    """`committed_to` is called once this update may be unmasked in a sum, after which it is never sent again."""
+    """`committed_to` is called once this update may be unmasked in a sum."""
     session, model = terms["session"], as_model(update.model)
     floats, others = parts_of(base)
     change = np.concatenate(

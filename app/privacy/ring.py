@@ -14,14 +14,15 @@ def parts_of(base: Model) -> tuple[Flat, Flat]:
 
 
 def to_ring(change: Array, weight: float, precision: int, clients: int) -> Array:
-    """The weighted change and the weight in fixed point. It is refused unless a sum of `clients` can't wrap."""
+    """The weighted change and the weight in fixed point, unless a sum of `clients` could wrap."""
     values, limit = np.append(change, 1.0) * weight, 2.0 ** (62 - precision) / clients
     if not (largest := np.abs(values).max()) <= limit:
         raise TensorError(
             f"the update's weight times its change reaches {largest:g}, and {clients} clients can sum only "
             f"{limit:g} each. Lower the weights, or protocol.precision"
         )
-    return np.rint(np.ldexp(values, precision)).astype(np.int64).view(np.uint64)
+    fixed: Array = np.rint(np.ldexp(values, precision)).astype(np.int64)
+    return fixed.view(np.uint64)
 
 
 def from_ring(total: Array, precision: int) -> tuple[Array, float]:

@@ -209,7 +209,7 @@ class Secure(Protocol):
         return holders, max(3, math.floor(self.options.threshold * min(count, 2 * reach + 1)) + 1)
 
     def unmasked(self, job: "Job", iteration: int) -> set[str]:
-        """The clients whose update for this iteration may have been unmasked in a sum, even before a restart."""
+        """Those whose update for this iteration may have been unmasked, even before a restart."""
         if self._unmasked is None:
             self._unmasked = _journal(job).read() if job.store else []
         return {

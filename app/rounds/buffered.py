@@ -25,7 +25,7 @@ class Flight(NamedTuple):
 
 
 class BufferedAttempt(Attempt):
-    """Clients that are still training keep their places from one attempt to the next, until their own deadline."""
+    """Clients that are still training keep their places, until their own deadline."""
 
     def __init__(self, job: "Job") -> None:
         super().__init__(job)
@@ -85,6 +85,9 @@ class Buffered(Protocol):
     def __init__(self, options: BaseModel | None = None) -> None:
         super().__init__(options)
         self.flights: dict[str, Flight] = {}
+
+    def holds_place(self, client: str) -> bool:
+        return client in self.flights
 
     def quorum(self, settings: Settings) -> int:
         return min(settings.rounds.quorum, self.options.size)

@@ -179,9 +179,9 @@ class Job:
         """The open attempt, or a `Refusal` if no update is expected."""
         if self.state == "finished":
             raise Refusal("finished", f"the job ended at iteration {self.commit.iteration}")
-        if self.attempt is None:
+        if self.attempt is None and not self.protocol.holds_place(client):
             raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
-        return self.attempt
+        return self.open()
 
     def may_publish(self, client: str) -> bool:
         return client == self.evaluator or not self.stages.withholds

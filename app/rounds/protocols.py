@@ -17,6 +17,10 @@ class Protocol(Configurable):
     gradients: ClassVar[bool] = False
     """True if an update is a gradient, and not a model."""
 
+    def holds_place(self, client: str) -> bool:
+        """Whether a client keeps its place from one attempt to the next."""
+        return False
+
     def quorum(self, settings: Settings) -> int:
         """The fewest updates that it commits."""
         return settings.rounds.quorum

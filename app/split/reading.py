@@ -55,7 +55,9 @@ def prepared(original: Any, shapes: Shapes) -> Any:
     except SplitError:
         raise
     except Exception as error:
-        raise SplitError(f"the model is malformed, or over 2 GB: {error.__cause__ or error}") from error
+        raise SplitError(
+            f"the model is malformed, over 2 GB, or has a type that onnx-ir lacks: {error.__cause__ or error}"
+        ) from error
 
 
 def reads(node: Any) -> Iterator[Any]:
@@ -68,6 +70,7 @@ def reads(node: Any) -> Iterator[Any]:
 
 def _fix_shapes(proto: Any, shapes: Shapes) -> None:
     inputs = inputs_of(proto)
+    static = all(None not in sizes_of(tensor) for tensor in inputs.values())
     for name, shape in shapes.items():
         if name not in inputs:
             raise SplitError(f"the model has no input {name!r}. {suggest(name, inputs)}")
@@ -79,8 +82,13 @@ def _fix_shapes(proto: Any, shapes: Shapes) -> None:
         del inputs[name].shape.dim[:]
         for size in shape:
             inputs[name].shape.dim.add().dim_value = size
-    # Exporters write -1 for a dynamic size, and leave sizes that held only for their sample.
-    for info in [*proto.graph.input, *proto.graph.output, *proto.graph.value_info]:
+    # Exporters write -1 for a dynamic size, and leave inner sizes that held only for their sample.
+    for dim in (dim for tensor in inputs.values() for dim in tensor.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value <= 0:
+            dim.ClearField("dim_value")
+    trusted = static and any(
+        node.domain not in ("", "ai.onnx") for node in proto.graph.node
+    )  # no others to be had
+    for info in () if trusted else [*proto.graph.output, *proto.graph.value_info]:
         for dim in info.type.tensor_type.shape.dim:
-            if dim.HasField("dim_value") and dim.dim_value <= 0:
-                dim.ClearField("dim_value")
+            dim.ClearField("dim_value")

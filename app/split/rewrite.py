@@ -12,7 +12,16 @@ from ...config.split import SplitSettings
 from ..errors import SplitError, suggest
 from ..tensors.spec import matches
 from .builder import Builder
-from .operators.info import Node, OperatorInfo, UnknownSize, Unsplittable, attribute, rank_of, size_of
+from .operators.info import (
+    Node,
+    OperatorInfo,
+    UnknownSize,
+    Unsplittable,
+    attribute,
+    count_of,
+    rank_of,
+    size_of,
+)
 from .reading import reads
 from .regions import AXES, Member, regions_of, split_region
 from .strategy import SplitOpKey, SplitStrategy
@@ -45,7 +54,18 @@ def key_of(node: Node) -> SplitOpKey:
     )
     depthwise = bool(weight and weight.shape and attribute(node, "group", 1) > 1 and weight.shape[1] == 1)
     name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return SplitOpKey(name, "int8" if dequantised or dtype == "uint8" else dtype, depthwise)
+    return SplitOpKey(
+        name, "int8" if dequantised or dtype == "uint8" or node.op_type == "QLinearConv" else dtype, depthwise
+    )
+
+
+def _rough_work(node: Node) -> int:
+    """For a convolution or a matrix product that has no rule to say."""
+    x, weight = node.inputs[0], node.inputs[3 if node.op_type.startswith("QLinear") else 1]
+    if "Conv" not in node.op_type:
+        return count_of(node.outputs[0]) * (x.shape[-1] if x.shape and isinstance(x.shape[-1], int) else 1)
+    filters = weight.shape[0] if weight.shape and isinstance(weight.shape[0], int) else 1
+    return count_of(x if node.op_type == "ConvTranspose" else node.outputs[0]) * count_of(weight) // filters
 
 
 class Rewrite:
@@ -97,6 +117,7 @@ class Rewrite:
                 except Unsplittable as reason:
                     if self._work.get(node) or node.op_type in _WEIGHTED:
                         self._outcome.left[node.name] = str(reason)
+                        self._work.setdefault(node, _rough_work(node))
 
     def _plan_node(self, node: Node) -> None:
         info = self._info(node, self._strategy(node))

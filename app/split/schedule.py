@@ -29,21 +29,17 @@ class Step:
         self._weights = [value for value in read if value.const_value is not None]
         self.inputs = [v.name for v in read if v.const_value is None and v.producer() not in own]
         self.outputs = [value.name for node in nodes for value in node.outputs if value in wanted]
-        self._runner: Runner | None = None
+        self._runners: dict[object, Runner] = {}
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         feeds = {name: values[name] for name in self.inputs}
-        self._runner = self._runner or Runner(self._proto(feeds), self._device, self._threads, lean=True)
-        return dict(zip(self.outputs, self._runner.run(self.outputs, feeds), strict=True))
+        if (key := tuple(map(_list_length, feeds.values()))) not in self._runners:
+            self._runners[key] = Runner(self._proto(feeds), self._device, self._threads, lean=True)
+        return dict(zip(self.outputs, self._runners[key].run(self.outputs, feeds), strict=True))
 
     def _proto(self, feeds: Mapping[str, Any]) -> Any:
         helper = onnx.helper
-        inputs = [
-            helper.make_tensor_value_info(
-                name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim
-            )
-            for name, array in feeds.items()
-        ]
+        inputs = [_described(name, value) for name, value in feeds.items()]
         weights = [
             onnx.numpy_helper.from_array(value.const_value.numpy(), value.name) for value in self._weights
         ]
@@ -113,6 +109,22 @@ class Schedule:
                 if joined not in values:
                     values[joined] = np.empty((*part.shape[:axis], size, *part.shape[axis + 1 :]), part.dtype)
             values[joined][(slice(None),) * axis + (span,)] = part
+
+
+def _described(name: str, value: Any) -> Any:
+    """Sizes stay open, but for the length of a list of sizes, which operators such as Resize read."""
+    first = value[0] if isinstance(value, list) else value
+    kind = onnx.helper.np_dtype_to_tensor_dtype(first.dtype)
+    if isinstance(value, list):
+        return onnx.helper.make_tensor_sequence_value_info(name, kind, None)
+    return onnx.helper.make_tensor_value_info(
+        name, kind, value.shape if _list_length(value) else [None] * value.ndim
+    )
+
+
+def _list_length(value: Any) -> int:
+    short = isinstance(value, np.ndarray) and value.ndim == 1 and value.size <= 8 and value.dtype == np.int64
+    return len(value) if short else 0
 
 
 def _stages(graph: Any) -> dict[Node, int]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -16,6 +16,18 @@ from .rewrite import DEVICES
 from .runtime import provider_of
 from .schedule import Schedule
 from .splitter import Splitter
+
+
+class Argument(NamedTuple):
+    name: str
+    shape: list[int | None]
+    type: str
+
+
+def _argument(name: str, tensor: Any) -> Argument:
+    return Argument(
+        name, sizes_of(tensor), f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})"
+    )
 
 
 class SplitSession:
@@ -43,6 +55,12 @@ class SplitSession:
         feeds = {name: self._checked(name, input_feed) for name in self._inputs}
         shapes = () if self._tagged else tuple((name, array.shape) for name, array in feeds.items())
         return self._schedule(shapes).run(output_names or self._outputs, feeds)
+
+    def get_inputs(self) -> list[Argument]:
+        return [_argument(name, tensor) for name, tensor in self._inputs.items()]
+
+    def get_outputs(self) -> list[Argument]:
+        return [_argument(info.name, info.type.tensor_type) for info in self._proto.graph.output]
 
     def _checked(self, name: str, feeds: Mapping[str, Any]) -> Any:
         if name not in feeds:

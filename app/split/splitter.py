@@ -1,5 +1,6 @@
 """Splits a model under the settings, and checks the result against the original."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ..errors import SplitError
 from ..state.durable import explained, write_file
 from .reading import Shapes, inputs_of, prepared, read_onnx, sizes_of
 from .rewrite import DEVICES, Outcome, Rewrite
-from .runtime import Runner
+from .runtime import Runner, provider_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Splitter:
         """The split model, what became of its nodes, and the rates that were used."""
         if any(entry.key == DEVICES for entry in proto.metadata_props):
             raise SplitError("the model is already split")
+        for device in self.settings.device_names:
+            provider_of(device)
         model, rates = prepared(proto, shapes), self.settings.rates or [1.0] * len(self.settings.device_names)
         if isinstance(rates, str):
             rates = self._measured(proto, sample_feeds(proto, shapes))
@@ -96,6 +99,10 @@ def sample_feeds(proto: Any, shapes: Shapes) -> dict[str, Any]:
         shape = shapes.get(name) or [
             size or (64 if axis else 1) for axis, size in enumerate(sizes_of(tensor))
         ]
+        if not tensor.elem_type or math.prod(shape) > 2**31:
+            raise SplitError(
+                f"the input {name} should be a tensor of at most 2**31 values, to check the result with"
+            )
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         values = (
             rng.standard_normal(shape)

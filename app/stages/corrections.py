@@ -24,7 +24,7 @@ _CONTROL = "scaffold:control"
 
 
 class FedProx(Stage):
-    """Puts `proximal_mu` in the plan. Training adds mu/2 times its squared distance from the model to its loss."""
+    """Puts `proximal_mu` in the plan: how hard training is to pull back to the model (Li et al., 2020)."""
 
     class Options(BaseOptions):
         mu: float = Field(0.01, ge=0)

@@ -1,7 +1,7 @@
 """A job's stages, in the order in which they meet an update on the server."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...config.settings import Settings
@@ -69,9 +69,9 @@ class Pipeline:
     def package(self, commit: Commit) -> Published:
         """What clients download to train on, made once for each commit."""
         if self._package is None or self._package[0] is not commit:
-            tensors: Model = reduce(
-                lambda given, stage: stage.outgoing(given), self.stages[::-1], dict(commit.model)
-            )  # type: ignore[arg-type, return-value]
+            tensors: Model = commit.model
+            for stage in reversed(self.stages):
+                tensors = stage.outgoing(tensors)
             self._package = commit, Published(tensors)
         return self._package[1]
 

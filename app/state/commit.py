@@ -44,7 +44,7 @@ class Record(BaseModel, frozen=True):
     metrics: dict[str, float] = {}
     """Their training metrics, combined by weight."""
     privacy: dict[str, float | None] = {}
-    """Under differential privacy, the `epsilon` spent so far, which is None without noise, and its `delta`."""
+    """Under differential privacy, the `epsilon` spent so far (None without noise) and its `delta`."""
 
     @property
     def spent(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The difference between two models, as one float64 vector."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Flat:
         change = np.empty(self.size)
         with np.errstate(invalid="ignore", over="ignore"):
             for name, span in self.spans.items():
-                np.subtract(model[name].ravel(), self.base[name].ravel(), out=change[span], dtype=np.float64)
+                change[span] = _difference(model[name].ravel(), self.base[name].ravel())
         return change
 
     def moved(self, change: Array) -> dict[str, Array]:
@@ -42,6 +43,16 @@ class Flat:
 
     def split(self, vector: Array) -> dict[str, Array]:
         return {name: vector[span].reshape(self.base[name].shape) for name, span in self.spans.items()}
+
+
+def _difference(new: Array, old: Array) -> Any:
+    if new.dtype.kind in "iu" and new.itemsize == 8:  # by halves, each of which float64 holds exactly
+        high, low = (
+            np.subtract(*halves, dtype=np.float64)
+            for halves in zip(divmod(new, 2**32), divmod(old, 2**32), strict=True)
+        )
+        return high * 2**32 + low
+    return np.subtract(new, old, dtype=np.float64)
 
 
 def _moved(base: Array, change: Array) -> Array:

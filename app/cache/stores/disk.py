@@ -71,7 +71,9 @@ class DiskStore(RowStore):
         try:
             yield
         except self._lmdb.MapFullError:
-            raise StateError(f"the table in {self._folder} is full. Raise its store's max_size") from None
+            raise StateError(
+                f"the table in {self._folder} is full: its store needs a larger max_size"
+            ) from None
         except (OSError, self._lmdb.Error) as error:
             raise StateError(f"can't {action} the table in {self._folder}: {error}") from error
 

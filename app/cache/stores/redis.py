@@ -33,7 +33,13 @@ class RedisStore(RowStore):
         with needs_extra("redis", "the redis store"):
             import redis
 
-        self._errors = (redis.RedisError, redis.exceptions.RedisClusterException, OSError, ValueError)
+        self._errors = (
+            redis.RedisError,
+            redis.exceptions.RedisClusterException,
+            OSError,
+            TypeError,
+            ValueError,
+        )
         self._prefix, self._token = f"{self.options.prefix}:{table}:".encode(), secrets.token_bytes(16)
         patience = {"socket_timeout": 60, "socket_connect_timeout": 10}
         with self._explained("open"):
@@ -74,6 +80,7 @@ class RedisStore(RowStore):
 
     def ids(self) -> Array:
         with self._explained("read"):
+            self._check_writer()
             keys = self._redis.scan_iter(self._prefix + b"row:*", count=10_000)
             return np.unique(np.fromiter((int(key.rpartition(b":")[2]) for key in keys), np.int64))
 

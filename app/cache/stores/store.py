@@ -37,6 +37,10 @@ class RowStore(Configurable, ABC):
     def ids(self) -> Array:
         """Every id that it has."""
 
+    def unsaved(self) -> Array:
+        """For a store that holds writes back: their ids."""
+        return np.empty(0, np.int64)
+
     def make_room(self) -> None:
         """For a store that holds writes back: raise now, if more can't be taken."""
 

@@ -42,6 +42,9 @@ class WriteBehind(RowStore):
     def ids(self) -> Array:
         return np.union1d(self._waiting.ids(), self._store.ids())
 
+    def unsaved(self) -> Array:
+        return self._waiting.ids()
+
     def flush(self) -> None:
         if len(ids := self._waiting.ids()) or self._waiting.notes:
             self._waiting.read(ids, rows := np.empty((len(ids), self._waiting.width), np.float32))

@@ -17,7 +17,7 @@ class Ftrl(RuleKernel):
         l2: NonNegative = 0.0
 
     options: Options
-    slots = ("z", "n")
+    slots = holds_weight = ("z", "n")
 
     @property
     def counts_steps(self) -> bool:

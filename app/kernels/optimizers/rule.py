@@ -23,6 +23,8 @@ class RuleKernel(OptimizerKernel):
     """An optimizer that is plain arithmetic on one value. The rule is compiled into a loop."""
 
     elementwise = True
+    holds_weight: tuple[str, ...] = ()
+    """Slots from which it works out the weight, whatever that was before."""
 
     @abstractmethod
     def coefficients(self, count: int) -> tuple[float, ...]:

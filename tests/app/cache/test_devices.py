@@ -1,3 +1,4 @@
+import copy
 import shutil
 
 import numpy as np
@@ -92,3 +93,15 @@ def test_the_word_vector_example_gets_the_result_of_an_uncached_run(root, shell)
     output = shell("python", root / "docs/examples/words/vectors.py", "bible.txt").stdout
     assert "the same as without the cache: True" in output
     assert {"north", "south", "west"} & set(output.partition("east:")[2].splitlines()[0].split())
+
+
+def test_modules_on_one_table_take_one_step_and_none_when_frozen_or_failed(table):
+    rows, ids = table(dim=1, init="zeros", optimizer={"kind": "adagrad", "lr": 1}), torch.tensor([[1]])
+    model = torch.nn.ModuleList([ky.Embedding(rows), ky.EmbeddingBag(rows)]).double()
+    early = torch.ones(1, requires_grad=True) * 1
+    early.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (model[0](ids + 1) * early).sum().backward()
+    sum(module(ids).sum() for module in copy.deepcopy(model)).backward()
+    assert rows.pull([1, 2])[:, 0].tolist() == [-1, 0]
+    assert not model.requires_grad_(False)[0](ids).requires_grad

@@ -168,3 +168,22 @@ def test_an_interval_or_a_commit_flushes(served, until):
     client.table("t").push([1], [[1]])
     client.run(lambda model, plan: ky.Update(model))
     assert written() == 2
+
+
+def test_rows_can_be_rescued_from_a_store_that_is_gone(table, redis_server, tmp_path):
+    rows = table(store={"kind": "redis", "url": (server := redis_server()).url}, **COUNTING)
+    rows.push([4], np.ones((1, 3)))
+    server.process.kill()
+    server.process.wait()
+    rows.export_to(tmp_path / "rescued", only_unsaved=True)
+    rows.close(flush=False)
+    (fresh := table(**COUNTING)).import_from(tmp_path / "rescued")
+    assert fresh.pull(4).tolist() == [-1] * 3
+
+
+def test_an_optimizer_that_would_spoil_the_rows_is_refused(table, tmp_path):
+    (tmp_path / "rows").write_bytes(save({"weight": np.ones((1, 3))}))
+    with pytest.raises(ky.KernelyardError, match="works out weights from its state"):
+        table(optimizer="ftrl").import_from(tmp_path / "rows")
+    with pytest.raises(ky.KernelyardError, match="eps above 0"):
+        table(optimizer={"kind": "adagrad", "eps": 0}).pull(1)

@@ -349,3 +349,13 @@ def test_the_example_exports_a_federated_model_and_splits_it(root, shell):
         "the same digits as the original: True"
         in shell("python", root / "docs/examples/export/digits.py").stdout
     )
+
+
+@pytest.mark.parametrize("mode", ["batch", "height", "out_channels"])
+def test_sizes_left_over_from_an_export_are_not_believed(agree, mode):
+    net = stack([2, 4, 8, 8])
+    net.op("GlobalAveragePool", net.op("Resize", net.last, "", "", net.op("Shape", "x")))
+    model = onnx.shape_inference.infer_shapes(net.model())
+    for axis in 0, 2:
+        model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"d{axis}"
+    assert agree(model, net.feeds((6, 4, 20, 8)), mode=mode).split

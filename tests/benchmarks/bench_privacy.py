@@ -1,0 +1,75 @@
+"""Masks beside Flower's, whole secure iterations, and what compression saves."""
+
+import tempfile
+import time
+
+import numpy as np
+from harness import Row, in_turns, median_time
+from models import SHAPES, model
+
+
+def mask():
+    from kernelyard.app.privacy.primitives import apply_masks
+
+    vector = np.zeros(sum(array.size for array in model("large").values()), np.uint64)
+    return median_time(lambda: apply_masks(vector, [(bytes(32), True)]))
+
+
+def flower_mask():
+    from flwr.common.secure_aggregation.ndarrays_arithmetic import parameters_addition
+    from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
+
+    arrays = [np.zeros(shape, np.int64) for shape in SHAPES["large"]]
+    return median_time(
+        lambda: parameters_addition(arrays, pseudo_rand_gen(bytes(32), 2**32, SHAPES["large"]))
+    )
+
+
+def seconds_a_client(protocol, clients):
+    import kernelyard as ky
+    from kernelyard.app.client.participant import Participant
+    from kernelyard.app.rounds.hooks import FakeClock
+    from kernelyard.app.simulation.federation import Cohort
+
+    class Leaver(Participant):
+        def turn(self, assignment):
+            steps, reply = super().turn(assignment), None
+            while (request := steps.send(reply)).kernel != "update_model":
+                reply = yield request
+
+    def participant(name):
+        return (Participant if int(name) % 10 else Leaver)(lambda model, plan: ky.Update(model))
+
+    container, clock = (
+        ky.build_container(ky.Settings(protocol=protocol, rounds={"clients": clients})),
+        FakeClock(),
+    )
+    with container.job(model("small"), roster=list(map(str, range(clients))), clock=clock) as job:
+        cohort = Cohort(container.dispatcher(job), clock)
+        for _ in range(2 if clients < 100 or protocol != "secure" else 1):  # a short one needs a warm-up
+            start, commit = time.perf_counter(), cohort.iterate(participant, None)
+        assert (commit.record.attempts, len(commit.record.clients)) == (1, 0.9 * clients)
+        return (time.perf_counter() - start) / clients
+
+
+def digits(*assignments):
+    import kernelyard as ky
+
+    with tempfile.TemporaryDirectory() as folder:
+        result = (
+            ky.build_container(ky.load_settings("digits", set=assignments)).simulation().run(state_dir=folder)
+        )
+    return result.costs["update_model"]["bytes"] / 1e6, 100 - 100 * result.metrics["accuracy"]
+
+
+def rows(sides):
+    ours, theirs = in_turns(lambda: sides.ours(mask), lambda: sides.peer(flower_mask))
+    yield Row("a mask", ours, "Flower", theirs, 4)
+    for clients in 10, 100, 1000:
+        secure, plain = (
+            sides.ours(seconds_a_client, protocol, clients) for protocol in ("secure", "federated")
+        )
+        yield Row(f"a secure iteration of {clients:,}, for each client", secure, "a plain one", plain)
+    packed, whole = sides.ours(digits, "compression=top_k"), sides.ours(digits)
+    yield Row("digits with `top_k`: uploads", packed[0], "no compression", whole[0], 10, "MB")
+    yield Row("digits with `top_k`: errors", packed[1], "no compression, plus a point", whole[1] + 1, 1, "%")
