@@ -61,6 +61,9 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
         problems.append(
             Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")
         )
+    for name in "slow", "poisoners":
+        if getattr(settings.simulation, name) > (count := population or settings.rounds.clients):
+            problems.append(Problem(("simulation", name), f"is more than the {count} clients that there are"))
     return problems
 
 
@@ -102,8 +105,6 @@ def _check_quorum(
     kernel = container.aggregation_kernels.or_none(choice.kind, TensorSpec("float32"), **choice.options)
     if (fewest := getattr(kernel, "fewest_updates", 1)) > quorum:
         blamed = ("rounds", "quorum") if ("rounds", "quorum") in settings.origins.by_key else key
-        yield Problem(
-            blamed,
-            f"{choice} needs at least {fewest} updates, but a commit may hold {quorum}. "
-            f"Raise rounds.quorum to {fewest}",
-        )
+        lever = "rounds.quorum" if quorum == settings.rounds.quorum else "protocol.size"
+        message = f"{choice} needs at least {fewest} updates, but a commit may hold {quorum}"
+        yield Problem(blamed, f"{message}. Raise {lever} to {fewest}")

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from ...config.options import validate
-from ..errors import ProtocolError, Refusal, SettingsError, TaskError
+from ..errors import ProtocolError, Refusal, SettingsError, TaskError, TensorError
 from ..privacy.gaussian import Privatiser
 from ..rounds.messages import (
     Aggregate,
@@ -22,7 +24,7 @@ from ..rounds.messages import (
 from ..stages.compression import Compressor
 from ..stages.corrections import ControlVariate
 from ..stages.stage import ClientStage
-from ..tensors.model import Model, as_model, writable_copy
+from ..tensors.model import Model, Signature, as_model, specs_of, writable_copy
 from .training import Evaluate, Evaluation, Plan, Train, Update
 
 if TYPE_CHECKING:
@@ -43,6 +45,8 @@ STAGES: dict[str, type[ClientStage]] = {
 
 class Trained(NamedTuple):
     key: tuple[str, int]
+    terms: Mapping[str, Any]
+    """The stages' terms. Under others, as after a restart with more privacy, it must not be sent."""
     update: Update
     base: Model
 
@@ -78,7 +82,12 @@ class Participant:
         if unknown := terms.keys() - {"secure", *STAGES}:
             raise ProtocolError(f"the server asks for {', '.join(unknown)}, which this client doesn't know")
         with _unless("late", "unselected", "finished"):
-            if key != self._unmasked and not (self._trained and self._trained.key == key):
+            if key != self._unmasked and not (
+                self._trained and self._trained[:2] == (key, _stage_terms(assignment))
+            ):
+                if self._trained and self._trained.key == (assignment.job, assignment.counted):
+                    for stage in self._stages.values():
+                        stage.committed()
                 self._trained = None
                 self._trained = yield from self._update(assignment)
             if key != self._unmasked and self._trained:
@@ -100,9 +109,18 @@ class Participant:
         yield from self.evaluation(base, committed.iteration, assignment)
         update = _trained(self._train, writable_copy(base) if assignment.terms else base, plan)
         _request(UpdateModel, update, iteration=0, tensors=None)  # checks its weight and metrics
+        if assignment.terms:  # the server won't see these tensors, so they are checked here
+            Signature(specs_of(base)).arrays(model := as_model(update.model))
+            for name in (name for name, array in model.items() if not np.isfinite(array).all()):
+                raise TensorError(f"tensor {name!r} holds a value that is not finite")
         for stage, terms in reversed(stages):
             update = stage.send(update, base, terms)
-        return Trained((assignment.job, assignment.iteration), update, base if assignment.terms else {})
+        return Trained(
+            (assignment.job, assignment.iteration),
+            _stage_terms(assignment),
+            update,
+            base if assignment.terms else {},
+        )
 
     def _report(self, trained: Trained, assignment: Assignment) -> Steps[None]:
         if terms := assignment.terms.get("secure"):
@@ -126,8 +144,11 @@ class Participant:
         while request := _next(steps, reply):
             with _unless("repeated"):  # the first try got through, and only its reply was lost
                 reply = yield request
-        for stage in self._stages.values():
-            stage.acknowledged()
+
+
+def _stage_terms(assignment: Assignment) -> dict[str, Any]:
+    """A secure attempt's own terms change at each try, and leave the update as it is."""
+    return {name: terms if name in STAGES else None for name, terms in assignment.terms.items()}
 
 
 def _next(steps: Steps[None], reply: Any) -> Request | None:

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from ...config.options import AnyCase, Options as BaseOptions
 from ..client.training import Update
-from ..errors import StateError, TensorError
+from ..errors import Problem, SettingsError, StateError, TensorError
 from ..extras import needs_extra
 from ..rounds.messages import UpdateModel
 from ..stages.stage import ClientStage, Onward, Stage, Terms
@@ -111,6 +111,9 @@ class Gaussian(Stage):
         calibrated = math.sqrt(to_go / left) if left > 1e-6 * self._budget else 1.0
         self._multiplier = calibrated if options.noise_multiplier is None else options.noise_multiplier
         self._cost = self._multiplier**-2 if self._multiplier else math.inf
+        if self.exhausted and not iteration:
+            message = f"at this noise_multiplier, epsilon {options.epsilon} doesn't cover even one iteration"
+            raise SettingsError([Problem(("privacy",), message)])
 
     @property
     def exhausted(self) -> str | None:  # type: ignore[override]
@@ -144,9 +147,9 @@ class Gaussian(Stage):
         flat, bound, multiplier = Flat.of_floats(base), self._bound, self._multiplier
         total = attempt.sums["change"][: flat.size]
         if quantile := self.options.quantile:
-            # The count of unclipped changes, of sensitivity 1/2, takes part of the noise's budget.
-            deviation = max(count / 20, multiplier) if multiplier else 0.0
-            multiplier = multiplier and (multiplier**-2 - (2 * deviation) ** -2) ** -0.5
+            # The count of unclipped changes, which one client moves by 1, takes part of the noise's budget.
+            deviation = max(count / 20, 2 * multiplier) if multiplier else 0.0
+            multiplier = multiplier and (multiplier**-2 - deviation**-2) ** -0.5
             within = np.clip((attempt.sums["within"] + noise(deviation)) / count + 0.5, 0, 1)
             bound *= math.exp(-_ADAPTATION_RATE * (within - quantile))
         if self.options.noise_at == "server":

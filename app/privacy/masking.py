@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..client.training import Update
-from ..errors import ProtocolError
+from ..errors import ProtocolError, TensorError
 from ..rounds.messages import Request, UpdateModel
 from ..tensors.model import Model, as_model
 from . import messages as m, primitives as crypto
@@ -30,6 +30,8 @@ def masked_turn(
     change = np.concatenate(
         [floats.change(model) if update.change is None else update.change, others.change(model)]
     )
+    if update.weight > terms["max_weight"]:
+        raise TensorError(f"the weight {update.weight:g} is above rounds.max_weight, {terms['max_weight']:g}")
     vector = to_ring(change, update.weight, terms["precision"], terms["clients"])
     cipher_key, mask_key, seed = (crypto.new_secret() for _ in range(3))
 

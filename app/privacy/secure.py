@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +54,7 @@ class SecureAttempt(Attempt):
             "session": self.session,
             "precision": self.protocol.options.precision,
             "clients": self.rounds.clients,
+            "max_weight": self.rounds.max_weight,
         }
         return super().terms() | {"secure": own}
 
@@ -162,7 +163,17 @@ class SecureAttempt(Attempt):
             sum(holder in present for holder in self.holders[client]) < self.threshold for client in owners
         ):
             return f"too few clients sent {step}: a secret needs {self.threshold} of its shares{spent}"
+        if self.phase == Phase.UPDATES and not self._connected(present.keys()):
+            return "the survivors' masks fall into separate groups, each of whose sums would show"
         return ""
+
+    def _connected(self, survivors: Set[str]) -> bool:
+        reached = [next(iter(survivors))]
+        left = set(survivors) - {reached[0]}
+        for client in reached:
+            reached += (found := left.intersection(self.holders[client]))
+            left -= found
+        return not left
 
 
 class Secure(Protocol):
@@ -211,7 +222,8 @@ class Secure(Protocol):
     def unmasked(self, job: "Job", iteration: int) -> set[str]:
         """Those whose update for this iteration may have been unmasked, even before a restart."""
         if self._unmasked is None:
-            self._unmasked = _journal(job).read() if job.store else []
+            # A simulation has a roster. It holds every update anyway, and must be able to resume.
+            self._unmasked = _journal(job).read() if job.store and not job.roster else []
         return {
             client for line in self._unmasked if line["iteration"] == iteration for client in line["clients"]
         }

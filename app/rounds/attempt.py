@@ -52,16 +52,20 @@ class Attempt:
         clients = list(self.reports.clients)
         return sorted(range(len(clients)), key=clients.__getitem__)
 
+    @property
+    def free_places(self) -> int:
+        return self.rounds.clients - len(self.selected)
+
     def start_clock(self) -> None:
         self.deadline = self.job.clock() + self.rounds.deadline
 
     def offer(self, present: Callable[[], Sequence[str]]) -> None:
         """Let the selection fill free places."""
-        if self.collecting and len(self.selected) < self.rounds.clients:
-            draw = Draw(self.rounds.clients - len(self.selected), self.iteration, self._rng)
+        if self.collecting and self.free_places:
+            draw = Draw(self.free_places, self.iteration, self._rng)
             candidates = [c for c in present() if c not in self.selected] if self.selected else present()
             for client in self.job.selection(candidates, draw):
-                if len(self.selected) < self.rounds.clients:
+                if self.free_places:
                     self.selected[client] = None
         if self.selected and self.deadline is None:
             self.start_clock()

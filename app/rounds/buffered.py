@@ -37,6 +37,10 @@ class BufferedAttempt(Attempt):
                 del self._flights[client]
         self.selected = dict.fromkeys(self._flights)
 
+    @property
+    def free_places(self) -> int:
+        return super().free_places + len(self.reports.clients)
+
     def assign(self, client: str) -> None:
         self._flights[client] = Flight(self.job.commit, self.job.clock())
 
@@ -52,7 +56,7 @@ class BufferedAttempt(Attempt):
         return self._flights[client].base.model
 
     def count(self, client: str, update: UpdateModel) -> UpdateModel:
-        """Its change to the parameters is applied to today's model, and shrinks with its age."""
+        """A stale change to the parameters shrinks with its age, and stale buffers are left out."""
         base, now = self._flights[client].base, self.job.commit
         if base is not now:
             names = [a.spec.name for a in self.job.aggregator.assignments if a.spec.role == "parameter"]
@@ -60,7 +64,7 @@ class BufferedAttempt(Attempt):
                 Flat(base.model, names).change(update.tensors) * (1 + now.iteration - base.iteration) ** -0.5
             )
             update = update.model_copy(
-                update={"tensors": {**update.tensors, **Flat(now.model, names).moved(change)}}
+                update={"tensors": {**now.model, **Flat(now.model, names).moved(change)}}
             )
         super().count(client, update)
         del self._flights[client]

@@ -75,6 +75,8 @@ class Job:
         self.tables = {name: tables(name, state_dir) for name in settings.tables}
         self.id, self.lock = uuid.uuid4().hex, threading.RLock()
         self.attempt: Attempt | None = None
+        self.counted: dict[str, int] = {}
+        """The last iteration that each client was counted in. Only stages need it."""
         self.evaluation = WeightedMetrics()
         self._last_evaluation: dict[str, Any] | None = None
         self.failures = 0
@@ -101,6 +103,8 @@ class Job:
                 self.aggregator.restore(stored[0].model, stored[1])
                 self.commit = Commit(Published(self.aggregator.model), stored[0].record)
                 self.stages.open(self, stored[1], self.commit.iteration)
+                for line in self.store.history.read() if self.stages.stages else ():
+                    self.counted |= dict.fromkeys(line["clients"], line["iteration"])
                 self._last_evaluation = (self.store.evaluations.read() or [None])[-1]
             else:
                 self.stages.open(self, {}, 0)
@@ -247,6 +251,7 @@ class Job:
             raise
         self._close_evaluation()
         self.commit, self.failures, self._failure_limit = commit, 0, self.settings.rounds.max_failures
+        self.counted |= dict.fromkeys(record.clients if self.stages.stages else (), commit.iteration)
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
         try:
             if inspect.iscoroutine(outcome := self._on_commit(commit)):

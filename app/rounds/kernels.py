@@ -60,7 +60,7 @@ class StartJobKernel(RoundKernel):
         if attempt is None or not attempt.awaits(client):
             return Assignment(**about(job, None))
         attempt.assign(client)
-        return Assignment(**about(job, attempt))
+        return Assignment(**about(job, attempt), counted=job.counted.get(client))
 
 
 def about(job: "Job", attempt: "Attempt | None") -> dict[str, Any]:

@@ -47,6 +47,8 @@ class Assignment(Reply):
     gradients: bool = False
     """True if an update is a gradient, and not a model."""
     seconds_left: float | None = None
+    counted: int | None = None
+    """The last iteration that holds an update of this client, if the job has stages."""
     terms: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """What each stage, and a protocol with more steps, asks of the client."""
 

@@ -21,9 +21,6 @@ MOST_UPLOADS = 4
 SMALL = 1 << 18
 """A server's own buffer for a connection holds this much, so rationing such a body would save nothing."""
 
-_PLACES = 4
-_PLACE_WAIT = 1.0
-
 
 def declared_size(request: Request, limit: int) -> int:
     """The most that the body may hold. It is refused unread if it says that it holds more."""
@@ -42,7 +39,7 @@ class Bodies:
 
     def __init__(self, engine: Engine, folder: Path, stall: float) -> None:
         self._engine, self._folder, self._stall = engine, folder, stall
-        self._places = asyncio.Semaphore(_PLACES)
+        self._in_memory, self._on_disk = asyncio.Semaphore(4), asyncio.Semaphore(16)
         self._uploading: Counter[str] = Counter()
 
     async def small(self, request: Request) -> bytes:
@@ -56,23 +53,17 @@ class Bodies:
         async with AsyncExitStack() as stack:
             self._uploading[client] += 1
             stack.callback(self._finished, client)
-            if size <= SMALL or await self._take_place(stack):
+            if size <= SMALL or await _take_place(self._in_memory, 1, stack):
                 yield await self._to_memory(request, size)
             else:
+                # A body that is being read ties up more buffers than one that waits, so these queue too.
+                await _take_place(self._on_disk, 10, stack)
                 yield await self._to_disk(request, size)
 
     def _finished(self, client: str) -> None:
         self._uploading[client] -= 1
         if not self._uploading[client]:
             del self._uploading[client]
-
-    async def _take_place(self, stack: AsyncExitStack) -> bool:
-        try:
-            async with asyncio.timeout(_PLACE_WAIT):
-                await stack.enter_async_context(self._places)
-        except TimeoutError:
-            return False
-        return True
 
     async def _to_memory(self, request: Request, size: int) -> Any:
         data, filled = np.empty(size, np.uint8).data, 0
@@ -104,6 +95,15 @@ class Bodies:
             if (left := left - len(piece)) < 0:
                 raise _too_large(limit)
             yield piece
+
+
+async def _take_place(places: asyncio.Semaphore, patience: float, stack: AsyncExitStack) -> bool:
+    try:
+        async with asyncio.timeout(patience):
+            await stack.enter_async_context(places)
+    except TimeoutError:
+        return False
+    return True
 
 
 def _too_large(limit: int) -> Refusal:

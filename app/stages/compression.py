@@ -134,10 +134,7 @@ class Compressor(ClientStage):
 
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
         flat, model = Flat.of_parameters(base, terms["roles"]), as_model(update.model)
-        change = flat.change(model) + self._left_out
-        if not np.isfinite(change).all():
-            name = next(name for name, part in flat.split(change).items() if not np.isfinite(part).all())
-            raise TensorError(f"tensor {name!r} holds a value that is not finite")
+        change = flat.change({name: model[name] for name in base}) + self._left_out
         parts = _pack(change, terms)
         self._left_out = change - _unpack(parts, flat.size, terms)
         whole = {name: array for name, array in model.items() if name not in flat.spans}

@@ -1,7 +1,9 @@
 """Ways to keep clients with unlike data from drifting apart."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -91,7 +93,7 @@ class Scaffold(Stage):
 
 
 class ControlVariate(ClientStage):
-    """The paper's option II. The client's own variate moves only once the server has taken the update."""
+    """The paper's option II. The client's own variate moves only once the update is in a commit."""
 
     _own: Any = 0.0
     _shift: Any = 0.0
@@ -102,7 +104,7 @@ class ControlVariate(ClientStage):
         return tensors
 
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
-        if update.step_size is None:
+        if not (isinstance(update.step_size, Real) and 0 <= float(update.step_size) < math.inf):
             raise TaskError(
                 "SCAFFOLD needs Update(step_size=...): the sum of the learning rates of the local steps"
             )
@@ -112,5 +114,5 @@ class ControlVariate(ClientStage):
         )
         return replace(update, model=model | {_CONTROL: self._shift})
 
-    def acknowledged(self) -> None:
+    def committed(self) -> None:
         self._own, self._shift = self._own + self._shift, 0.0

@@ -76,8 +76,8 @@ class ClientStage:
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
         return update
 
-    def acknowledged(self) -> None:
-        """The server has taken the last update."""
+    def committed(self) -> None:
+        """The last update is in a commit."""
 
 
 def unusual_roles(job: "Job") -> dict[str, str]:

@@ -29,7 +29,7 @@ class Flat:
 
     def change(self, model: Model) -> Array:
         """From the base to `model`, which must fit it."""
-        Signature(specs_of(self.base)).arrays({name: model[name] for name in model if name in self.base})
+        Signature(specs_of(self.base)).arrays(model)
         change = np.empty(self.size)
         with np.errstate(invalid="ignore", over="ignore"):
             for name, span in self.spans.items():

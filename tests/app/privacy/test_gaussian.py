@@ -1,9 +1,13 @@
+from contextlib import suppress
+
 import dp_accounting
 import httpx
 import numpy as np
 import pytest
 
 import kernelyard as ky
+from kernelyard.app.client.participant import Participant
+from kernelyard.app.rounds.messages import StartJob
 from kernelyard.app.testing import Federation
 
 
@@ -103,3 +107,17 @@ def test_no_budget_is_claimed_for_a_job_that_began_without_privacy(build, tmp_pa
         Federation(build(privacy={"epsilon": 1}), update.model, tmp_path),
     ):
         pass
+
+
+def test_an_update_made_before_privacy_was_turned_on_is_not_sent_after(build, tmp_path):
+    participant, model = (
+        Participant(lambda model, plan: ky.Update({"w": np.full(1, 100.0)})),
+        {"w": np.zeros(1)},
+    )
+    for clients, privacy in (2, None), (1, {"noise_multiplier": 0, "noise_at": "client"}):
+        with Federation(build(rounds={"clients": clients}, privacy=privacy), model, tmp_path) as federation:
+            steps, reply = participant.turn(federation.call("a", StartJob())), None
+            with suppress(StopIteration):
+                while True:
+                    reply = federation.call("a", steps.send(reply))
+    assert federation.model["w"] == 1

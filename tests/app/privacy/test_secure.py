@@ -218,3 +218,14 @@ def test_digits_reaches_94_percent_with_dropouts(shell):
 def test_a_combination_that_cannot_work_is_refused_with_the_reason(build, sections, reason):
     with pytest.raises(ky.SettingsError, match=reason):
         build(**sections)
+
+
+def test_survivors_in_separate_groups_are_never_unmasked(secure):
+    class InOrder(Secure):
+        def graph(self, clients):
+            return {str(n): sorted(str((n + step) % 10) for step in range(-2, 3)) for n in range(10)}, 3
+
+    with secure(10) as federation:
+        federation.job.protocol = InOrder()
+        sent = drive(federation, cohort(10), dict.fromkeys("0156", "share_secrets"))
+        assert (federation.job.failures, sent[-1][1].kernel) == (1, "update_model")

@@ -24,6 +24,17 @@ def test_a_stale_change_counts_for_less_and_one_too_stale_is_refused(ky_federati
             report(client, 1, 10)
 
 
+@pytest.mark.kernelyard(protocol={"kind": "buffered", "size": 1}, rounds={"clients": 2})
+def test_a_stale_update_does_not_roll_buffers_back(ky_federation):
+    federation = ky_federation({"n": np.array(0)})
+    federation.call("slow", StartJob())
+    for iteration in 1, 2, 3:
+        federation.call("quick", StartJob())
+        federation.call("quick", UpdateModel(iteration=iteration, tensors={"n": np.array(iteration)}))
+    federation.call("slow", UpdateModel(iteration=1, tensors={"n": np.array(1)}))
+    assert federation.model["n"] == 3
+
+
 def test_it_does_not_wait_for_slow_clients_and_still_hears_them(tmp_path):
     settings = ky.load_settings("digits", set=["protocol=buffered", "simulation={slow: 3, slow_seconds: 5}"])
     container, commits = ky.build_container(settings), []

@@ -120,3 +120,22 @@ def test_the_servers_control_variate_survives_a_restart(build, tmp_path):
         moved = federation.iterate({"a": quadratic(1, 1)}).model["w"]
     with Federation(container, {"w": np.zeros(1)}, tmp_path) as federation:
         assert federation.job.stages.state["scaffold:control"] == pytest.approx(-moved / 0.5)
+
+
+def test_a_control_variate_ignores_an_update_that_was_never_committed(build):
+    corrections = []
+
+    def watcher(model, plan):
+        corrections.append(plan.correction["w"][0])
+        return quadratic(1, 5)(model, plan)
+
+    def selection(candidates, draw):
+        return ["a"] if not federation.job.failures and draw.iteration == 1 else candidates
+
+    container = build(correction="scaffold", rounds={"clients": 2, "quorum": 2})
+    container.selection.override(lambda candidates, draw: selection(candidates, draw)[-2:])
+    with Federation(container, {"w": np.zeros(1)}) as federation:
+        federation.iterate({"a": watcher, "b": quadratic(1, 1), "c": quadratic(1, 1)})
+        servers = federation.job.stages.state["scaffold:control"][0]
+        federation.iterate({"a": watcher, "b": quadratic(1, 1)})
+    assert corrections == [0, servers]
