@@ -47,4 +47,4 @@ if TYPE_CHECKING:
 else:
     from .app.faces import lazy_face
 
-    __getattr__, __dir__, __all__ = lazy_face(__name__)
+    __getattr__, __dir__, __all__ = lazy_face(__name__, optional=("Embedding", "EmbeddingBag"))

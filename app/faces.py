@@ -2,13 +2,18 @@
 
 import ast
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import import_module
 from inspect import getsource
 
 
-def lazy_face(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]], list[str]]:
-    """A package's `__getattr__`, `__dir__` and `__all__`, from its imports under `if TYPE_CHECKING`."""
+def lazy_face(
+    package: str, optional: Collection[str] = ()
+) -> tuple[Callable[[str], object], Callable[[], list[str]], list[str]]:
+    """A package's `__getattr__`, `__dir__` and `__all__`, from its imports under `if TYPE_CHECKING`.
+
+    Names that need an extra are `optional`, and unlisted, so that `import *` works without it.
+    """
     face = sys.modules[package]
     typed = next(node for node in ast.parse(getsource(face)).body if isinstance(node, ast.If))
     homes = {
@@ -24,4 +29,5 @@ def lazy_face(package: str) -> tuple[Callable[[str], object], Callable[[], list[
         value = vars(face)[name] = getattr(import_module(homes[name], package), name)
         return value
 
-    return attribute, lambda: sorted(homes), sorted(homes)
+    listed = sorted(homes.keys() - set(optional))
+    return attribute, lambda: listed, listed

@@ -2,6 +2,8 @@ import json
 import shutil
 import zipfile
 
+import pytest
+
 
 def test_the_wheel_runs_beside_a_hosts_own_app_and_config(root, tmp_path, write, shell):
     shutil.copytree(
@@ -17,3 +19,29 @@ def test_the_wheel_runs_beside_a_hosts_own_app_and_config(root, tmp_path, write,
     code = "import kernelyard.app.cli as cli; assert '/site/' in cli.__file__; cli.main()"
     done = shell("python", "-c", code, "run", "digits", "--json", PYTHONPATH=str(tmp_path / "site"))
     assert json.loads(done.stdout)["metrics"]["accuracy"] >= 0.95
+
+
+BARE = """
+import sys
+sys.modules.update(dict.fromkeys("torch onnx onnx_ir redis cryptography Crypto dp_accounting".split()))
+from kernelyard import *
+from kernelyard.app.cli import main
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extra"),
+    [
+        ("check digits --set device=cuda", "torch"),
+        ("check digits --set protocol=secure", "privacy"),
+        ("check digits --set privacy.epsilon=1", "privacy"),
+        ("split in.onnx -o out.onnx", "split"),
+        ("run digits --set tables.t.dim=1 --set tables.t.store=redis", "redis"),
+        ("list", None),
+        ("schema", None),
+    ],
+)
+def test_a_missing_extra_is_named_and_troubles_nothing_else(shell, arguments, extra):
+    done = shell("python", "-c", BARE, *arguments.split(), status=2 if extra else 0)
+    assert f"its `{extra}` extra" in done.stderr.splitlines()[-1] if extra else "top_k" in done.stdout

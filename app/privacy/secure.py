@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ...config.options import Options as BaseOptions
 from ...config.settings import Settings
-from ..errors import CommitError, Problem, Refusal
+from ..errors import CommitError, Problem, Refusal, StateError
 from ..rounds.attempt import Attempt
 from ..rounds.messages import UpdateModel
 from ..rounds.protocols import Protocol
@@ -107,7 +107,10 @@ class SecureAttempt(Attempt):
             self.holders, self.threshold = self.protocol.graph(list(self.answers[Phase.KEYS]))
         self.failure = self._shortfall()
         if not self.failure and self.phase == Phase.UPDATES:
-            self.protocol.note_unmasking(self.job, self.iteration, list(self.reports.clients))
+            try:
+                self.protocol.note_unmasking(self.job, self.iteration, list(self.reports.clients))
+            except StateError as error:
+                self.failure = str(error)
         self.phase = Phase.OVER if self.failure else Phase(self.phase + 1)
         self.start_clock()
         self.job.notify()

@@ -24,7 +24,7 @@ from ..state.store import Store
 from ..tensors.model import Model
 from .attempt import Attempt
 from .hooks import Clock, OnCommit, Planner, Selection
-from .metrics import WeightedMetrics
+from .metrics import Evaluations
 from .presence import Presence
 from .protocols import Protocol
 
@@ -77,8 +77,6 @@ class Job:
         self.attempt: Attempt | None = None
         self.counted: dict[str, int] = {}
         """The last iteration that each client was counted in. Only stages need it."""
-        self.evaluation = WeightedMetrics()
-        self._last_evaluation: dict[str, Any] | None = None
         self.failures = 0
         """Failed attempts since the last commit."""
         self.paused: str | None = None
@@ -105,12 +103,12 @@ class Job:
                 self.stages.open(self, stored[1], self.commit.iteration)
                 for line in self.store.history.read() if self.stages.stages else ():
                     self.counted |= dict.fromkeys(line["clients"], line["iteration"])
-                self._last_evaluation = (self.store.evaluations.read() or [None])[-1]
             else:
                 self.stages.open(self, {}, 0)
                 self.commit = self._save(Record(iteration=0, time=time.time()))
             self.id = self.store.job if self.store else self.id
-            stack.callback(self._close_evaluation)
+            self.evaluations = Evaluations(self.store, self.commit.iteration)
+            stack.callback(self.evaluations.record)
             self._resources = stack.pop_all()
         return self
 
@@ -141,7 +139,7 @@ class Job:
             "failures": self.failures,
             "metrics": commit.record.metrics,
             "tables": {name: vars(table.statistics) for name, table in self.tables.items()},
-            "evaluation": self._evaluation_line() or self._last_evaluation,
+            "evaluation": self.evaluations.latest,
         }
 
     def plan(self, iteration: int) -> dict[str, Any]:
@@ -201,7 +199,7 @@ class Job:
                 self._conclude(attempt)
                 self.notify()
             elif self.state == "finished":  # no later commit will come to record it
-                self._record_evaluation()
+                self.evaluations.record()
 
     def pause(self, reason: str) -> None:
         """Updates that are under way still count, but nothing starts or commits."""
@@ -249,7 +247,7 @@ class Job:
             if isinstance(error, CommitError | StateError):
                 return
             raise
-        self._close_evaluation()
+        self.evaluations.move_to(commit.iteration)
         self.commit, self.failures, self._failure_limit = commit, 0, self.settings.rounds.max_failures
         self.counted |= dict.fromkeys(record.clients if self.stages.stages else (), commit.iteration)
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
@@ -276,19 +274,3 @@ class Job:
         if self.failures >= self._failure_limit:
             self.pause(f"iteration {attempt.iteration} failed {self.failures} times in a row: {error}")
             logger.error("the job is paused after %d failures in a row", self.failures)
-
-    def _evaluation_line(self) -> dict[str, Any] | None:
-        clients, metrics = len(self.evaluation.clients), self.evaluation.means.copy()
-        return (
-            {"iteration": self.commit.iteration, "clients": clients, "metrics": metrics} if metrics else None
-        )
-
-    def _close_evaluation(self) -> None:
-        self._record_evaluation()
-        self.evaluation = WeightedMetrics()
-
-    def _record_evaluation(self) -> None:
-        if (line := self._evaluation_line()) and line != self._last_evaluation:
-            self._last_evaluation = line
-            if self.store:
-                self.store.note(self.store.evaluations, line)

@@ -127,10 +127,10 @@ class PushMetricsKernel(RoundKernel):
             raise Refusal(
                 "late", f"the model is at iteration {job.commit.iteration}, not {request.iteration}", 0
             )
-        if client in job.evaluation.clients:
+        if client in job.evaluations.current.clients:
             raise Refusal("repeated", f"{client} has already evaluated iteration {request.iteration}")
 
     def handle(self, job: "Job", client: str, request: PushMetrics) -> Accepted:
         if job.may_publish(client):
-            job.evaluation.add(client, request.metrics, request.weight)
+            job.evaluations.current.add(client, request.metrics, request.weight)
         return Accepted(iteration=request.iteration)

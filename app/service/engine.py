@@ -22,7 +22,7 @@ _TICK = 0.05  # the clock may be a host's, so it is looked at and not slept on
 class Engine:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher, self.job = dispatcher, dispatcher.job
-        self.started, self.draining, self.changes = False, False, 0
+        self.has_started, self.draining, self.changes = False, False, 0
         # Work under the job's lock gets one thread, so that a commit can't fill all the others with waiters.
         self._serial = ThreadPoolExecutor(1, "kernelyard-job")
         self._parallel = ThreadPoolExecutor(16, "kernelyard-request")
@@ -32,16 +32,20 @@ class Engine:
         self.job.watchers.append(self._wake)
         self.job.run_coroutine = self._on_the_hosts_loop
 
+    @property
+    def is_open(self) -> bool:
+        return self.has_started and not self._stop.is_set()
+
     def start(self) -> None:
         with self._lock, ExitStack() as stack:
             if self._stop.is_set():
                 raise Refusal("unavailable", "the service is closed")
-            if not self.started:
+            if not self.has_started:
                 stack.enter_context(self.job)
                 ticker = threading.Thread(target=self._tick, name="kernelyard-deadline", daemon=True)
                 ticker.start()
                 stack.callback(ticker.join)
-                self._resources, self.started = stack.pop_all(), True
+                self._resources, self.has_started = stack.pop_all(), True
 
     def drain(self) -> None:
         """Answer the long polls now, and hold no more."""
@@ -55,7 +59,6 @@ class Engine:
         for executor in self._serial, self._parallel:
             executor.shutdown()
         with self._lock:
-            self.started = False
             self._resources.close()
 
     async def run(self, work: Callable[..., T], *args: Any, exclusive: bool = False) -> T:

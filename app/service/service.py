@@ -100,7 +100,7 @@ class Service:
         self._opened().resume()
 
     def _opened(self) -> Job:
-        if not hasattr(self.job, "commit"):
+        if not self._engine.has_started:
             self._engine.start()
         return self.job
 
@@ -132,7 +132,7 @@ class Service:
             identity.require(route.roles)
         if request.method != route.method:
             raise Refusal("wrong_method", f"this route takes {route.method}")
-        if not self._engine.started and path != "/v1/health":
+        if not self._engine.is_open and path != "/v1/health":
             try:
                 await self._engine.run(self._engine.start)
             except StateError as error:

@@ -126,7 +126,7 @@ class Simulation:
         job = dispatcher.job
         steps = evaluation(evaluator(self.task), job.commit.model, job.commit.iteration, Plan())
         Turn(dispatcher, "evaluator", steps).proceed()
-        return job.evaluation.means | job.commit.record.spent
+        return job.evaluations.current.means | job.commit.record.spent
 
 
 def _poisoned(train: Train, factor: float) -> Train:

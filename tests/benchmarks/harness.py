@@ -30,7 +30,7 @@ class Row:
 
     def __str__(self):
         target = "" if self.target is None else f"{self.target:.3g}x{'' if self.met else ', missed'}"
-        figures = self._show(self.ours), self.peer, self._show(self.theirs), f"{self.theirs / self.ours:.2f}x"
+        figures = self._show(self.ours), self.peer, self._show(self.theirs), f"{self.theirs / self.ours:.3g}x"
         return f"| {' | '.join([self.work, *figures, target])} |"
 
     def _show(self, value):

@@ -96,3 +96,21 @@ def test_sixteen_bit_floats_convert_as_numpy_converts_them(dtype):
         )
         narrowed = convert(values, np.empty(len(values), dtype))
         np.testing.assert_array_equal(narrowed.view("uint16"), values.astype(dtype).view("uint16"))
+
+
+CHECKS = """
+import numpy as np
+from kernelyard.app.kernels.compiled import _all_finite, all_finite
+print(*(all_finite(np.array([1, np.inf], dtype)) for dtype in ("float32", "float64")))
+print(_all_finite.stats.cache_hits.total())
+"""
+
+
+def test_compiled_code_is_cached_and_mixed_up_files_are_not_believed(shell, tmp_path):
+    def check():
+        return shell("python", "-c", CHECKS, NUMBA_CACHE_DIR="cache").stdout.split()
+
+    assert [check(), check()] == [["False", "False", "0"], ["False", "False", "2"]]
+    first, second = tmp_path.rglob("*_all_finite*.nbc")
+    first.write_bytes(second.read_bytes())
+    assert check() == ["False", "False", "1"]

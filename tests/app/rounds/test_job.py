@@ -112,7 +112,7 @@ def test_every_client_gets_its_turn_in_time(ky_federation):
 def test_evaluations_are_combined_by_weight(federation, weights, expected):
     for client, loss, weight in zip("ab", (2, 3), weights, strict=True):
         federation.call(client, PushMetrics(iteration=0, weight=weight, metrics={"loss": loss}))
-    assert federation.job.evaluation.means == expected
+    assert federation.job.evaluations.current.means == expected
 
 
 def test_a_host_chooses_clients_and_plans_and_hears_of_commits(ky_override, ky_federation):
