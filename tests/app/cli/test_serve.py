@@ -42,8 +42,9 @@ def test_digits_is_trained_through_serve_and_join(write, shell, spawn, port, tmp
     assert json.loads((tmp_path / "state/evaluations.jsonl").read_text().splitlines()[-1])["iteration"] == 40
 
 
-def trainer(name):
+def trainer(name, seconds=0):
     def train(model, plan):
+        time.sleep(seconds)
         rng = np.random.default_rng([ord(name), plan.iteration])
         return ky.Update(
             {"w": np.tanh(model["w"]) + rng.integers(-8, 8, len(model["w"])).astype("float32")}, 4
@@ -65,7 +66,7 @@ def test_a_server_killed_at_random_ends_as_an_unbroken_one(write, spawn, port, t
     )
     url, rng, history = f"http://127.0.0.1:{port}", random.Random(0), tmp_path / "state/history.jsonl"
     with ThreadPoolExecutor() as pool:
-        finals = [pool.submit(ky.Client(url, name, patience=60).run, trainer(name)) for name in "abcd"]
+        finals = [pool.submit(ky.Client(url, name, patience=60).run, trainer(name, 0.03)) for name in "abcd"]
         for reached in 1, 8, 16, 24, 32:
             server = spawn("kernelyard", "serve", job)
             until(lambda n=reached: history.exists() and history.read_text().count("\n") >= n)
