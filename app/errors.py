@@ -1,6 +1,7 @@
 """Every error that a user can cause."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 
@@ -88,6 +89,16 @@ class Refusal(KernelyardError):
 
     def __str__(self) -> str:
         return self.message
+
+
+@contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    """End the block quietly at a refusal with one of these codes."""
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.code not in codes:
+            raise
 
 
 def suggest(word: object, known: Iterable[object], most: int = 30) -> str:

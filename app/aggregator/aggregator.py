@@ -128,10 +128,7 @@ class Aggregator:
 
     def checked(self, model: Model) -> dict[str, Array]:
         """The model as arrays, or a `TensorError` if it doesn't fit or is not finite."""
-        self._signature.arrays(model := as_model(model))
-        for name in (name for name, array in model.items() if not all_finite(array)):
-            raise TensorError(f"tensor {name!r} holds a value that is not finite")
-        return model
+        return self._signature.checked(model, all_finite)
 
     def discard(self) -> None:
         """Forget the pending updates."""

@@ -1,15 +1,12 @@
 """A client's turn in an iteration, with no I/O: it yields requests and is sent their replies."""
 
 import math
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Generator, Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from ...config.options import validate
-from ..errors import ProtocolError, Refusal, SettingsError, TaskError, TensorError
+from ..errors import ProtocolError, SettingsError, TaskError, ignoring
 from ..privacy.gaussian import Privatiser
 from ..rounds.messages import (
     Aggregate,
@@ -81,22 +78,26 @@ class Participant:
             )
         if unknown := terms.keys() - {"secure", *STAGES}:
             raise ProtocolError(f"the server asks for {', '.join(unknown)}, which this client doesn't know")
-        with _unless("late", "unselected", "finished"):
-            if key != self._unmasked and not (
-                self._trained and self._trained[:2] == (key, _stage_terms(assignment))
-            ):
-                if self._trained and self._trained.key == (assignment.job, assignment.counted):
-                    for stage in self._stages.values():
-                        stage.committed()
-                self._trained = None
+        if key == self._unmasked:
+            return
+        with ignoring("late", "unselected", "finished"):
+            if not (self._trained and self._trained[:2] == (key, _stage_terms(assignment))):
+                self._forget(assignment)
                 self._trained = yield from self._update(assignment)
-            if key != self._unmasked and self._trained:
+            if self._trained:
                 yield from self._report(self._trained, assignment)
 
     def evaluation(self, model: Model, iteration: int, assignment: Assignment) -> Steps[None]:
         """Under differential privacy, metrics of the client's own data are withheld."""
         if "privacy" not in assignment.terms:
             yield from evaluation(self._evaluate, model, iteration, plan_of(assignment))
+
+    def _forget(self, assignment: Assignment) -> None:
+        """Drop the last update, and tell the stages if it made it into a commit."""
+        if self._trained and self._trained.key == (assignment.job, assignment.counted):
+            for stage in self._stages.values():
+                stage.committed()
+        self._trained = None
 
     def _update(self, assignment: Assignment) -> Steps[Trained | None]:
         stages = [(self._stages[name], assignment.terms[name]) for name in STAGES if name in assignment.terms]
@@ -110,9 +111,7 @@ class Participant:
         update = _trained(self._train, writable_copy(base) if assignment.terms else base, plan)
         _request(UpdateModel, update, iteration=0, tensors=None)  # checks its weight and metrics
         if assignment.terms:  # the server won't see these tensors, so they are checked here
-            Signature(specs_of(base)).arrays(model := as_model(update.model))
-            for name in (name for name, array in model.items() if not np.isfinite(array).all()):
-                raise TensorError(f"tensor {name!r} holds a value that is not finite")
+            Signature(specs_of(base)).checked(update.model)
         for stage, terms in reversed(stages):
             update = stage.send(update, base, terms)
         return Trained(
@@ -129,21 +128,13 @@ class Participant:
             def sit_out() -> None:
                 self._unmasked = trained.key
 
-            steps = masked_turn(
+            yield from masked_turn(
                 trained.update, trained.base, assignment.iteration, terms, self._identities, sit_out
             )
         else:
             tensors = as_model(trained.update.model)
-            steps = (
-                r
-                for r in [
-                    _request(UpdateModel, trained.update, iteration=assignment.iteration, tensors=tensors)
-                ]
-            )
-        reply = None
-        while request := _next(steps, reply):
-            with _unless("repeated"):  # the first try got through, and only its reply was lost
-                reply = yield request
+            with ignoring("repeated"):  # the first try got through, and only its reply was lost
+                yield _request(UpdateModel, trained.update, iteration=assignment.iteration, tensors=tensors)
 
 
 def _stage_terms(assignment: Assignment) -> dict[str, Any]:
@@ -151,17 +142,10 @@ def _stage_terms(assignment: Assignment) -> dict[str, Any]:
     return {name: terms if name in STAGES else None for name, terms in assignment.terms.items()}
 
 
-def _next(steps: Steps[None], reply: Any) -> Request | None:
-    try:
-        return steps.send(reply)
-    except StopIteration:
-        return None
-
-
 def refinement(train: Train, aggregate: Aggregate) -> Steps[None]:
     """A worker's turn under the hybrid protocol."""
     result = _trained(train, aggregate.tensors, plan_of(aggregate))
-    with _unless("late"):
+    with ignoring("late"):
         yield PushWeights(attempt=aggregate.attempt, tensors=as_model(result.model))
 
 
@@ -180,18 +164,9 @@ def evaluation(evaluate: Evaluate | None, model: Model, iteration: int, plan: Pl
         result = Evaluation(result) if isinstance(result, Mapping) else result
         if not isinstance(result, Evaluation):
             raise TaskError(f"evaluate should return metrics by name, not {type(result).__name__}")
-        with _unless("late", "repeated"):
+        with ignoring("late", "repeated"):
             if result.metrics:
                 yield _request(PushMetrics, result, iteration=iteration)
-
-
-@contextmanager
-def _unless(*codes: str) -> Iterator[None]:
-    try:
-        yield
-    except Refusal as refusal:
-        if refusal.code not in codes:
-            raise
 
 
 def plan_of(assignment: Assignment) -> Plan:

@@ -16,6 +16,7 @@ from ..rounds.messages import UpdateModel
 from ..stages.stage import ClientStage, Onward, Stage, Terms
 from ..tensors.changes import Flat
 from ..tensors.model import Array, Model, as_model
+from ..tensors.spec import is_variance
 
 if TYPE_CHECKING:
     from ...config.settings import Settings
@@ -155,9 +156,7 @@ class Gaussian(Stage):
         if self.options.noise_at == "server":
             total = total + noise(multiplier * self._bound, flat.size)
         aggregate = {**base, **flat.moved(total / count)}
-        for name in (
-            name for name in flat.spans if name.partition(":")[0].endswith(("running_var", "moving_variance"))
-        ):
+        for name in filter(is_variance, flat.spans):
             aggregate[name] = np.where(aggregate[name] < 0, np.zeros_like(aggregate[name]), aggregate[name])
         attempt.commit_aggregate(aggregate)
         self.state = {"spent": np.array(self.state["spent"] + self._cost), "clip": np.array(bound)}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..client.training import Update
-from ..errors import ProtocolError, TensorError
+from ..errors import ProtocolError, TensorError, ignoring
 from ..rounds.messages import Request, UpdateModel
 from ..tensors.model import Model, as_model
 from . import messages as m, primitives as crypto
@@ -89,7 +89,8 @@ def masked_turn(
     }
     masks = [(crypto.agree(mask_key, bytes.fromhex(holders[peer].mask), "mask"), me < peer) for peer in held]
     crypto.apply_masks(vector, [(seed, True), *masks])
-    yield UpdateModel(iteration=iteration, tensors={f"masked:{session}": vector})
+    with ignoring("repeated"):
+        yield UpdateModel(iteration=iteration, tensors={f"masked:{session}": vector})
 
     survivors = set((yield m.GetClientList(session=session)).clients)
     committed_to()

@@ -18,6 +18,7 @@ from .stage import ClientStage, Onward, Stage, Terms, unusual_roles
 
 if TYPE_CHECKING:
     from ..rounds.attempt import Attempt
+    from ..rounds.job import Job
 
 _BLOCK = 256
 _OURS = "compression:"
@@ -76,22 +77,19 @@ class Int8(Stage):
     def kept(self, size: int) -> int | None:
         return None
 
+    def open(self, job: "Job", stored: Model, iteration: int) -> None:
+        super().open(job, stored, iteration)
+        roles = unusual_roles(job)
+        parameters = Flat.of_parameters(job.aggregator.model, roles)
+        self._terms = {"roles": roles, "kept": self.kept(parameters.size)}
+        self._downloads = list(parameters.spans) if self.options.download else []
+
     def terms(self) -> Terms:
-        if not hasattr(self, "_terms"):
-            roles = unusual_roles(self.job)
-            self._terms = {
-                "roles": roles,
-                "kept": self.kept(Flat.of_parameters(self.job.aggregator.model, roles).size),
-            }
         return self._terms
 
     def outgoing(self, tensors: Model) -> Model:
         packed = dict(tensors)
-        for name in (
-            Flat.of_parameters(self.job.commit.model, self.terms()["roles"]).spans
-            if self.options.download
-            else ()
-        ):
+        for name in self._downloads:
             if tensors[name].size >= _BLOCK:  # a smaller one would grow
                 parts, dtype = quantise(packed.pop(name)), name_of(tensors[name].dtype)
                 packed |= {f"{_OURS}{dtype}:{name}": parts["codes"], f"{_OURS}scales:{name}": parts["scales"]}

@@ -1,7 +1,7 @@
 """Models, and the check that an update fits one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter, eq
@@ -102,6 +102,16 @@ class Signature:
             ):
                 return arrays
         return self._one_by_one(as_model(update))
+
+    def checked(
+        self, model: Model, finite: Callable[[Array], object] = lambda array: np.isfinite(array).all()
+    ) -> dict[str, Array]:
+        """The model as arrays, or a `TensorError` if it doesn't fit or is not finite."""
+        self.arrays(model := as_model(model))
+        for name, array in model.items():
+            if not finite(array):
+                raise TensorError(f"tensor {name!r} holds a value that is not finite")
+        return model
 
     def _one_by_one(self, update: Model) -> list[Array]:
         missing = [name for name in self._names if name not in update]

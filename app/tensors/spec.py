@@ -14,7 +14,8 @@ HALF_FLOATS = ("float16", "bfloat16")
 FLOATS = FULL_FLOATS + HALF_FLOATS
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool")
 
-_RUNNING_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
+_VARIANCES = ("running_var", "moving_variance")
+_RUNNING_STATISTICS = ("running_mean", "moving_mean", *_VARIANCES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,10 @@ def role_of(name: str, buffers: Iterable[str] = ()) -> Role:
     """Running statistics, as PyTorch and Keras name them, and matches of the globs are buffers."""
     statistic = name.partition(":")[0].endswith(_RUNNING_STATISTICS)
     return "buffer" if statistic or any(matches(name, glob) for glob in buffers) else "parameter"
+
+
+def is_variance(name: str) -> bool:
+    return name.partition(":")[0].endswith(_VARIANCES)
 
 
 def matches(name: str, glob: str) -> bool:
