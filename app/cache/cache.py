@@ -69,7 +69,7 @@ class Cache:
             entering = absent[: len(free)]
             self._device.scatter(self.rows, free, self._device.to_device(rows[: len(free)]))
             self._ids[free], slots[entering], rows = ids[entering], free, rows[len(free) :]
-            self._index.insert(ids[entering], free)
+            self._index.put(ids[entering], free)
             self.statistics.swaps_in += len(free)
         if pull:
             self.statistics.hits += len(ids) - len(absent)

@@ -1,6 +1,8 @@
 """A hash table from any int64 to a position, for whole arrays at a time."""
 
 import secrets
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -10,33 +12,48 @@ from . import loops
 SALT = secrets.randbits(63)
 """Keeps callers from choosing ids that collide. No result depends on it."""
 
+Zeros = Callable[[tuple[int, int]], Array]
+
+_IN_MEMORY: Zeros = partial(np.zeros, dtype=np.int64)
+_CHUNK = 1 << 18
+
 
 class Index:
-    def __init__(self, expected: int = 0) -> None:
-        self._table, self.count = _empty(expected), 0
+    def __init__(self, expected: int = 0, zeros: Zeros = _IN_MEMORY) -> None:
+        self._table, self._zeros, self.count = zeros(_shape(expected)), zeros, 0
 
     def find(self, ids: Array) -> Array:
         """Each id's position, or -1."""
         return loops.find(self._table, SALT, ids)
 
-    def insert(self, ids: Array, positions: Array) -> None:
-        """The ids are distinct, and not in it yet."""
-        if 2 * (self.count + len(ids)) > len(self._table):
-            table = _empty(self.count + len(ids))
-            loops.insert(table, SALT, *self.items())
+    def reserve(self, more: int) -> None:
+        """Afterwards, putting so many ids allocates nothing."""
+        if 2 * (self.count + more) > len(self._table):
+            table = self._zeros(_shape(self.count + more))
+            for start in range(0, len(self._table), _CHUNK):
+                loops.put(table, SALT, *_items(self._table[start : start + _CHUNK]))
             self._table = table
-        loops.insert(self._table, SALT, ids, positions)
-        self.count += len(ids)
+
+    def put(self, ids: Array, positions: Array) -> Array:
+        """Returns each id's former position, or -1."""
+        self.reserve(len(ids))
+        former = loops.put(self._table, SALT, ids, positions)
+        self.count += int(np.count_nonzero(former < 0))
+        return former
 
     def remove(self, ids: Array) -> None:
         """The ids are distinct, and in it."""
         loops.remove(self._table, SALT, ids)
         self.count -= len(ids)
 
-    def items(self) -> tuple[Array, Array]:
-        taken = np.flatnonzero(self._table[:, 1])
-        return self._table[taken, 0], self._table[taken, 1] - 1
+    def ids(self) -> Array:
+        return _items(self._table)[0]
 
 
-def _empty(count: int) -> Array:
-    return np.zeros((1 << (2 * count + 15).bit_length(), 2), np.int64)
+def _items(table: Array) -> tuple[Array, Array]:
+    taken = np.flatnonzero(table[:, 1])
+    return table[taken, 0], table[taken, 1] - 1
+
+
+def _shape(count: int) -> tuple[int, int]:
+    return 1 << (2 * count + 15).bit_length(), 2

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..kernels.compiled import AHEAD, compiled, fetch, pointer
+from ..kernels.compiled import AHEAD, compiled, fetch, fetch_row, pointer
 from ..tensors.model import Array
 
 MOST_USES = 7
@@ -27,37 +27,50 @@ def _home(table: Array, salt: int, key: Any) -> Any:
     return np.int64(mix(key ^ salt)) & len(table) - 1
 
 
+@compiled()
+def _homes(table: Array, salt: int, ids: Array) -> Array:
+    """Each id's first row, and some spare ones to look ahead to. Hashing in a loop of its own vectorises."""
+    homes = np.zeros(len(ids) + AHEAD, np.int64)
+    for i in range(len(ids)):
+        homes[i] = _home(table, salt, ids[i])
+    return homes
+
+
 @compiled(inline="always")
-def _probe(table: Array, salt: int, ids: Array, i: int) -> Any:
+def _probe(table: Array, homes: Array, ids: Array, i: int) -> Any:
     """The row that holds `ids[i]`, or else the free one where it belongs."""
-    fetch(table.ctypes.data + 16 * _home(table, salt, ids[min(i + 2 * AHEAD, len(ids) - 1)]))
-    row = _home(table, salt, ids[i])
-    while table[row, 1] and table[row, 0] != ids[i]:
+    later, row = table.ctypes.data + 16 * homes[i + AHEAD], homes[i]
+    fetch(later)
+    fetch(later + 32)
+    while (table[row, 1] != 0) & (table[row, 0] != ids[i]):
         row = row + 1 & len(table) - 1
     return row
 
 
 @compiled()
 def find(table: Array, salt: int, ids: Array) -> Array:
-    values = np.empty(len(ids), np.int64)
+    values, homes = np.empty(len(ids), np.int64), _homes(table, salt, ids)
     for i in range(len(ids)):
-        values[i] = table[_probe(table, salt, ids, i), 1] - 1
+        values[i] = table[_probe(table, homes, ids, i), 1] - 1
     return values
 
 
 @compiled()
-def insert(table: Array, salt: int, ids: Array, values: Array) -> None:
+def put(table: Array, salt: int, ids: Array, values: Array) -> Array:
+    """Returns the values that were there, or -1."""
+    former, homes = np.empty(len(ids), np.int64), _homes(table, salt, ids)
     for i in range(len(ids)):
-        row = _probe(table, salt, ids, i)
-        table[row, 0], table[row, 1] = ids[i], values[i] + 1
+        row = _probe(table, homes, ids, i)
+        former[i], table[row, 0], table[row, 1] = table[row, 1] - 1, ids[i], values[i] + 1
+    return former
 
 
 @compiled()
 def remove(table: Array, salt: int, ids: Array) -> None:
     """Later entries move back into each gap, so that no tombstones build up."""
-    mask = len(table) - 1
+    mask, homes = len(table) - 1, _homes(table, salt, ids)
     for i in range(len(ids)):
-        gap = _probe(table, salt, ids, i)
+        gap = _probe(table, homes, ids, i)
         row = gap + 1 & mask
         while table[row, 1]:
             if row - _home(table, salt, table[row, 0]) & mask >= row - gap & mask:
@@ -70,24 +83,26 @@ def remove(table: Array, salt: int, ids: Array) -> None:
 def distinct(ids: Array, salt: int) -> tuple[Array, Array]:
     """The distinct ids in order of appearance, and each id's place among them."""
     size = 16
-    while size < 3 * len(ids):
+    while size < 4 * len(ids):
         size *= 2
-    table, count = np.zeros(size, np.int32), 0
-    unique, places = np.empty(len(ids), np.int64), np.empty(len(ids), np.int64)
+    table, count = np.full(size, len(ids), np.uint32), 0
+    unique, places = np.empty(len(ids) + 1, np.int64), _homes(table, salt, ids)[: len(ids)]
     for i in range(len(ids)):
-        row = _home(table, salt, ids[i])
-        while table[row] and unique[table[row] - 1] != ids[i]:
-            row = row + 1 & size - 1
-        if not table[row]:
-            unique[count], count = ids[i], count + 1
-            table[row] = count
-        places[i] = table[row] - 1
+        # A free row points at the spare place, which always matches. So only a collision branches.
+        row, unique[len(ids)], unique[count] = np.uint64(places[i]), ids[i], ids[i]
+        while unique[table[row]] != ids[i]:
+            row = row + np.uint64(1) & np.uint64(size - 1)
+        table[row] = places[i] = min(table[row], count)
+        count += places[i] == count
     return unique[:count], places
 
 
 @compiled()
 def touch(slots: Array, stamps: Array, uses: Array, now: int, used: int) -> None:
-    for slot in slots:
+    for i, slot in enumerate(slots):
+        later = slots[min(i + AHEAD, len(slots) - 1)]
+        fetch(stamps.ctypes.data + 8 * later)
+        fetch(uses.ctypes.data + later)
         if slot >= 0:
             stamps[slot], uses[slot] = now, min(uses[slot] + used, MOST_USES)
 
@@ -124,9 +139,8 @@ def _row_addresses(rows: Array, positions: Array) -> Array:
 def copy_rows(sources: Array, targets: Array, columns: int) -> None:
     for i in range(len(sources)):
         later = min(i + AHEAD, len(sources) - 1)
-        for offset in range(0, 4 * columns, 64):
-            fetch(sources[later] + offset)
-            fetch(targets[later] + offset)
+        fetch_row(sources[later], columns)
+        fetch_row(targets[later], columns)
         values, copies = pointer(sources[i], np.float32(0), 0), pointer(targets[i], np.float32(0), 0)
         for column in range(columns):
             copies[column] = values[column]

@@ -61,7 +61,7 @@ class Table:
         self._initializer = initializers(chosen.init.kind, options=chosen.init)
         choice = chosen.store or StoreChoice(kind="disk" if self._state_dir else "memory")
         store = row_stores(choice.kind, options=choice)
-        self._store = WriteBehind(store, max(chosen.capacity // 2, 1024)) if store.slow else store
+        self._store = WriteBehind(store, max(chosen.capacity // 8, 1024)) if store.slow else store
         self._columns = self._kernel.columns(self.dim)
         self._width = max(span.stop for span in self._columns.values())
         self._key = int.from_bytes(hashlib.sha256(f"{settings.job.seed}/{name}".encode()).digest()[:7])

@@ -82,13 +82,15 @@ def _fetch(context: Any, address: Any) -> Any:
 fetch = intrinsic(_fetch)
 """Ask for the memory at an address, without waiting for it."""
 
-AHEAD = 8
+AHEAD = 32
+"""How many steps ahead a loop asks for its memory."""
 
 
 @compiled(inline="always")
-def fetch_row(rows: Array, row: Any, columns: int) -> None:
-    for offset in range(0, columns * rows.itemsize, 64):
-        fetch(rows.ctypes.data + row * rows.strides[0] + offset)
+def fetch_row(address: Any, columns: int) -> None:
+    """Ask for a row of float32. The processor follows on by itself from the start of a long one."""
+    for offset in range(0, min(4 * columns, 512), 64):
+        fetch(address + offset)
 
 
 def widen(value: Any) -> Any:

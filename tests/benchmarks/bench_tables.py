@@ -66,9 +66,8 @@ def kernelyard(store, capacity, *workload):
             f"http://127.0.0.1:{port}", token=container.tokens().issue("a")
         )
         table = stack.enter_context(remote.table("t") if remote else container.embedding_table("t"))
-        for ids in np.arange(ROWS if store not in stores else 0).reshape(
-            -1, 20_000
-        ):  # every row exists, as theirs do
+        # Every row is in the store, as theirs are in memory, and the cache is full of changed ones.
+        for ids in np.arange(ROWS + capacity if store not in stores else 0).reshape(-1, 1250) % ROWS:
             table.push(ids, np.zeros((len(ids), DIM), np.float32))
         seconds = per_id(lambda ids, gradients: (table.pull(ids), table.push(ids, gradients)), *workload)
         held = int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
@@ -119,6 +118,7 @@ def rows(sides):
     for name, store, capacity, workload, target in [
         ("Zipf", "memory", 1_000_000, zipf, 3),
         ("Zipf", "disk", 200_000, ("zipf", 16384, 240), 0.7),
+        ("Zipf, once old segments are cleaned", "disk", 200_000, ("zipf", 16384, 3600), 0.7),
         ("uniform", "memory", 1_000_000, ("uniform", 16384, 200), None),
         ("Zipf in batches of 64", "memory", 1_000_000, ("zipf", 64, 10_000), None),
         ("the King James Bible", "memory", 1250, ("text", 1024, 770), None),
@@ -135,8 +135,8 @@ def rows(sides):
         seconds, hit_rate, held = sides.ours(kernelyard, store, capacity, *workload)
         work = f"{name}, capacity {capacity:,}, `{store}`"
         yield Row(f"{work}: an id", seconds, peers[key][1], peers[key][0], target)
-        if store == "disk":
+        if store == "disk" and workload[2] < 1000:
             yield Row(f"{work}: memory", held, "the whole table", ROWS * DIM * 8 / 1e6, None, "MB")
-        if store in ("memory", "disk") and key[1] > 64:
+        if store in ("memory", "disk") and key[1] > 64 and workload[2] < 1000:
             exact = 100 - 100 * sides.ours(lru_hit_rate, capacity, *workload)
             yield Row(f"{work}: misses", 100 - 100 * hit_rate, "exact LRU", exact, 0.995, "%")

@@ -12,16 +12,17 @@ class MemoryStore(RowStore):
     slow = False
 
     def open(self, table: str, width: int, state_dir: Path | None) -> None:
-        self.width = width
+        self.width, self._blocks = width, [np.empty((0, width), np.float32)]
         self.clear()
 
     def clear(self) -> None:
+        """It keeps room for about as many rows again, since fresh memory is slow to touch."""
         from ..index import Index
 
         # Rows never move, so the index holds their addresses, and growing copies nothing.
         self.index, self.notes = Index(), dict[str, bytes]()
-        self._blocks: list[Array] = []
-        self._unused = np.empty((0, self.width), np.float32)
+        self._unused = self._blocks[0] if len(self._blocks) == 1 else self._block(sum(map(len, self._blocks)))
+        self._blocks = [self._unused]
 
     def read(self, ids: Array, rows: Array) -> Array:
         from ..loops import copy_rows, row_addresses
@@ -37,17 +38,18 @@ class MemoryStore(RowStore):
         addresses = self.index.find(ids)
         new = np.flatnonzero(addresses < 0)
         if len(new) > len(self._unused):
-            self._unused = aligned_empty(
-                (max(len(new), self.index.count // 2), self.width), np.dtype(np.float32)
-            )
+            self._unused = self._block(max(len(new), self.index.count // 2))
             self._blocks.append(self._unused)
         addresses[new], self._unused = row_addresses(self._unused[: len(new)]), self._unused[len(new) :]
         copy_rows(row_addresses(rows), addresses, self.width)
-        self.index.insert(ids[new], addresses[new])
+        self.index.put(ids[new], addresses[new])
         self.notes |= notes
 
     def note(self, name: str) -> bytes | None:
         return self.notes.get(name)
 
     def ids(self) -> Array:
-        return self.index.items()[0]
+        return self.index.ids()
+
+    def _block(self, rows: int) -> Array:
+        return aligned_empty((rows, self.width), np.dtype(np.float32))

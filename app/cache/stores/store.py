@@ -19,6 +19,9 @@ class RowStore(Configurable, ABC):
     slow: ClassVar[bool] = True
     """If True, evicted rows are gathered in memory, and written in large batches."""
 
+    reads_while_writing: ClassVar[bool] = False
+    """If True, those batches are written by a second thread, while the first goes on to `read` and `note`."""
+
     def open(self, table: str, width: int, state_dir: Path | None) -> None:
         """Become the table's only writer, or raise."""
 

@@ -1,5 +1,6 @@
 """Gathers writes for a slow store."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,44 +13,66 @@ from .store import Notes, RowStore
 class WriteBehind(RowStore):
     """Writing never fails: rows wait here until the store has taken them.
 
-    A table calls `make_room` before it changes anything, which passes them on once there are `most`.
+    A table calls `make_room` before it changes anything. Once `most` rows wait, that sends them on
+    their way, and those that left before must have arrived.
     """
 
     def __init__(self, store: RowStore, most: int) -> None:
-        self._store, self._most, self._waiting = store, most, MemoryStore()
+        self._store, self._most = store, most
+        self._waiting, self._leaving = MemoryStore(), MemoryStore()
+        self._writer = ThreadPoolExecutor(1, "kernelyard-write")
+        self._writing: Future[None] | None = None
 
     def open(self, table: str, width: int, state_dir: Path | None) -> None:
-        self._waiting.open(table, width, state_dir)
-        self._store.open(table, width, state_dir)
+        for store in self._waiting, self._leaving, self._store:
+            store.open(table, width, state_dir)
 
     def make_room(self) -> None:
         if self._waiting.index.count >= self._most:
-            self.flush()
+            self._turn_over()
+            if self._store.reads_while_writing:
+                self._writing = self._writer.submit(self._write)
 
     def read(self, ids: Array, rows: Array) -> Array:
         absent = self._waiting.read(ids, rows)
-        stored = np.empty((len(absent), rows.shape[1]), np.float32)
-        new = self._store.read(ids[absent], stored) if len(absent) else absent
-        rows[absent] = stored
-        return absent[new]
+        for store in self._leaving, self._store:
+            if len(absent):
+                new = store.read(ids[absent], stored := np.empty((len(absent), rows.shape[1]), np.float32))
+                rows[absent], absent = stored, absent[new]
+        return absent
 
     def write(self, ids: Array, rows: Array, notes: Notes) -> None:
         self._waiting.write(ids, rows, notes)
 
     def note(self, name: str) -> bytes | None:
-        return self._waiting.note(name) or self._store.note(name)
+        return self._waiting.note(name) or self._leaving.note(name) or self._store.note(name)
 
     def ids(self) -> Array:
-        return np.union1d(self._waiting.ids(), self._store.ids())
+        self._arrived()
+        return np.union1d(self.unsaved(), self._store.ids())
 
     def unsaved(self) -> Array:
-        return self._waiting.ids()
+        return np.union1d(self._waiting.ids(), self._leaving.ids())
 
     def flush(self) -> None:
-        if len(ids := self._waiting.ids()) or self._waiting.notes:
-            self._waiting.read(ids, rows := np.empty((len(ids), self._waiting.width), np.float32))
-            self._store.write(ids, rows, self._waiting.notes)
-            self._waiting.clear()
+        self._turn_over()
+        self._turn_over()
 
     def close(self) -> None:
+        self._writer.shutdown()
         self._store.close()
+
+    def _arrived(self) -> bool:
+        return self._writing is not None and self._writing.exception() is None
+
+    def _turn_over(self) -> None:
+        """A write that failed in the background is tried again here, where it can raise."""
+        if not self._arrived():
+            self._write()
+        self._leaving.clear()
+        self._waiting, self._leaving, self._writing = self._leaving, self._waiting, None
+
+    def _write(self) -> None:
+        if len(ids := self._leaving.ids()) or self._leaving.notes:
+            self._leaving.read(ids, rows := np.empty((len(ids), self._leaving.width), np.float32))
+            self._store.write(ids, rows, self._leaving.notes)

@@ -74,7 +74,7 @@ def row_loop(rule: Callable[..., Any]) -> Loop:
     ) -> None:
         width, dim, like = rows.shape[1], gradients.shape[1], np.float32(0)
         for j in range(len(at)):
-            fetch_row(rows, at[min(j + AHEAD, len(at) - 1)], width)
+            fetch_row(rows.ctypes.data + 4 * width * at[min(j + AHEAD, len(at) - 1)], width)
             coefficients, start = load(table, choices[j], like), at[j] * width
             gradient = pointer(gradients.ctypes.data, like, j * dim)
             for i in range(dim):

@@ -33,7 +33,7 @@ def test_what_was_flushed_survives_a_kill_with_its_state_and_no_row_is_torn(tabl
     }  # after n steps the velocity is n, and the weight -n(n+1)/2
     options = {"dim": 64, "capacity": 500, "init": "zeros", "optimizer": optimizer, "store": new_store()}
     writer = spawn("python", "-c", WRITER, json.dumps(options, default=str))
-    flushed = [int(writer.stdout.readline()) for _ in range(3)][-1]
+    flushed = [int(writer.stdout.readline()) for _ in range(12 if store == "disk" else 3)][-1]
     with pytest.raises(ky.KernelyardError, match="writer"), table(**options):
         pass
     time.sleep(0.03)

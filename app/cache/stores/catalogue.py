@@ -1,0 +1,83 @@
+"""What a disk store keeps in LMDB: its layout, its notes, and the ids in each segment."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import numpy as np
+
+from ...tensors.model import Array
+from .segments import Extent
+from .store import Notes
+
+FORMAT = 2
+
+_MIGRATED_VALUES = 1 << 23
+
+
+class Catalogue:
+    """A segment's value is the number of its last write, then its ids. Of two copies, the later counts."""
+
+    def __init__(self, folder: Path, width: int) -> None:
+        with ExitStack() as undo:
+            self._database: Any = undo.enter_context(lmdb.open(str(folder), map_size=1 << 40, max_dbs=3))
+            self._segments, self._notes = map(self._database.open_db, (b"segments", b"notes"))
+            self._single_rows = self._database.open_db(b"rows", integerkey=True)
+            self.width = self._stored_width(width)
+            self.close = undo.pop_all().close
+
+    def extents(self) -> Iterator[Extent]:
+        """Every segment in use, the oldest first. Call this before the first commit."""
+        with self._database.begin(self._segments) as transaction:
+            order = sorted((int.from_bytes(v[:8]), int.from_bytes(key)) for key, v in transaction.cursor())
+        self._writes = itertools.count(order[-1][0] + 1 if order else 0)
+        return (self.extent(segment) for _, segment in order)
+
+    def extent(self, segment: int) -> Extent:
+        with self._database.begin(self._segments) as transaction:
+            return Extent(
+                segment, 0, np.frombuffer(transaction.get(segment.to_bytes(8)), np.int64)[1:].copy()
+            )
+
+    def note(self, name: str) -> bytes | None:
+        with self._database.begin(self._notes) as transaction:
+            note: bytes | None = transaction.get(name.encode())
+            return note
+
+    def commit(self, extents: list[Extent], emptied: list[int], notes: Notes) -> None:
+        with self._database.begin(self._segments, write=True) as transaction:
+            for segment, start, ids in extents:
+                earlier = transaction.get(key := segment.to_bytes(8), b"")[8 : 8 + 8 * start]
+                transaction.put(key, next(self._writes).to_bytes(8) + earlier + ids.tobytes())
+            for segment in emptied:
+                transaction.delete(segment.to_bytes(8))
+            for name, note in notes.items():
+                transaction.put(name.encode(), note, db=self._notes)
+            layout = {"format": FORMAT, "width": self.width}
+            transaction.put(b"layout", json.dumps(layout).encode(), overwrite=False, db=self._notes)
+
+    def drain_format_1(self) -> Iterator[tuple[Array, Array]]:
+        """Format 1 had a value for each row. Each batch of those is deleted when the next is asked for."""
+        while batch := self._first_single_rows(1 + _MIGRATED_VALUES // self.width):
+            keys, values = zip(*batch, strict=True)
+            ids, rows = np.frombuffer(b"".join(keys), np.int64), np.frombuffer(b"".join(values), np.float32)
+            yield ids.copy(), rows.reshape(len(ids), -1)
+            with self._database.begin(self._single_rows, write=True) as transaction:
+                for key in keys:
+                    transaction.delete(key)
+
+    def _first_single_rows(self, count: int) -> list[tuple[bytes, bytes]]:
+        with self._database.begin(self._single_rows) as transaction:
+            return list(itertools.islice(transaction.cursor(), count))
+
+    def _stored_width(self, wanted: int) -> int:
+        """The rows keep their own width, since a table that wants another is refused only later."""
+        if layout := json.loads(self.note("layout") or b"{}"):
+            if layout["format"] != FORMAT:
+                raise OSError(f"it has format {layout['format']}, and this release reads up to {FORMAT}")
+            return int(layout["width"])
+        return next((len(row) // 4 for _, row in self._first_single_rows(1)), wanted)

@@ -1,0 +1,41 @@
+"""What earlier releases stored must open whole. Add a folder for each new format, and change none."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import kernelyard as ky
+
+
+@pytest.fixture(params=["format-1", "format-2"])
+def stored(request, root, tmp_path):
+    """Two commits of digits under Adam, and a table that has had one push under SGD with momentum."""
+    return shutil.copytree(root / "tests" / "stored" / request.param, tmp_path / "job") / "job.yaml"
+
+
+def test_a_stored_job_goes_on_as_if_it_had_never_stopped(stored, tmp_path):
+    def run(*changes):
+        return (
+            ky.build_container(ky.load_settings(stored, set=["job.iterations=4", *changes]))
+            .simulation()
+            .run()
+        )
+
+    resumed, fresh = run(), run(f"job.state_dir={tmp_path / 'fresh'}")
+    assert (resumed.resumed_from, fresh.resumed_from) == (2, 0)
+    assert resumed.metrics == pytest.approx(fresh.metrics, rel=1e-4)
+
+
+def test_a_stored_table_has_its_rows_state_and_receipts(stored):
+    with pytest.raises(ky.KernelyardError, match="made with dim"):
+        ky.build_container(ky.load_settings(stored, set=["tables.items.dim=5"])).embedding_table(
+            "items"
+        ).pull(0)
+    container, ids, pushed = ky.build_container(ky.load_settings(stored)), [-(2**63), 0, 7], np.arange(1, 7)
+    with container.embedding_table("items") as table:
+        table.push_once("a", "one", ids, np.ones((3, 2)), flush=True)
+        assert table.pull(ids).ravel().tolist() == (-pushed).tolist()
+        table.push(ids, np.zeros((3, 2)))
+    with container.embedding_table("items") as table:
+        assert table.pull(ids).ravel().tolist() == (-1.5 * pushed).tolist()
