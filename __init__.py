@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .app.adapters.flower import FlowerClient as FlowerClient
+    from .app.adapters.pytorch import TorchModel as TorchModel, TorchTask as TorchTask
     from .app.cache.devices.device import CacheDevice as CacheDevice
     from .app.cache.initializers import Initializer as Initializer
     from .app.cache.modules import Embedding as Embedding, EmbeddingBag as EmbeddingBag
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from .app.rounds.messages import Reply as Reply, Request as Request, Tensors as Tensors
     from .app.rounds.protocols import Protocol as Protocol
     from .app.service.identity import Identity as Identity
+    from .app.simulation.partitions import dirichlet as dirichlet, iid as iid, label_shards as label_shards
     from .app.simulation.task import Share as Share, Task as Task
     from .app.split.operators.info import OperatorInfo as OperatorInfo, Unsplittable as Unsplittable
     from .app.split.strategy import SplitOpKey as SplitOpKey, SplitStrategy as SplitStrategy
@@ -47,4 +50,6 @@ if TYPE_CHECKING:
 else:
     from .app.faces import lazy_face
 
-    __getattr__, __dir__, __all__ = lazy_face(__name__, optional=("Embedding", "EmbeddingBag"))
+    __getattr__, __dir__, __all__ = lazy_face(
+        __name__, optional=("Embedding", "EmbeddingBag", "TorchModel", "TorchTask")
+    )

@@ -1,0 +1,1 @@
+"""Models and clients that were written for other libraries."""

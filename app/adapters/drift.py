@@ -1,0 +1,96 @@
+"""FedProx and SCAFFOLD inside a training loop that knows of neither: they act at each optimizer step."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..client.training import Plan
+from ..errors import TaskError
+from ..kernels.pytorch import to_tensor
+
+
+class Drift:
+    """The terms that are added to the gradients, and how far the steps so far reach."""
+
+    def __init__(self, tensors: Mapping[str, Any], plan: Plan) -> None:
+        trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+        self._mu, corrections = plan.get("proximal_mu", 0), plan.get("correction", {})
+        self._first = {tensor: tensor.detach().clone() for tensor in trained.values() if self._mu}
+        self._corrections = {
+            tensor: to_tensor(corrections[name], tensor.device)
+            for name, tensor in trained.items()
+            if name in corrections
+        }
+        self._steps, self._velocity, self._reach = 0, 0.0, 0.0
+
+    def step_size(self, examples: float) -> float:
+        if examples and not self._steps:
+            raise TaskError(
+                "FedProx and SCAFFOLD act at the steps of a torch.optim optimizer, and none was taken"
+            )
+        return self._reach
+
+    def before_step(self, optimizer: Any, closure: Any) -> None:
+        ours = self._first or self._corrections
+        if not (
+            groups := [group for group in optimizer.param_groups if any(p in ours for p in group["params"])]
+        ):
+            return
+        if closure:
+            raise TaskError(
+                "FedProx and SCAFFOLD can't reach the gradients of a closure: call it before step()"
+            )
+        if self._corrections:
+            self._measure(optimizer, groups)
+        self._steps += 1
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer under a GradScaler divides by it
+        for weight in (p for group in groups for p in group["params"] if p in ours and p.grad is not None):
+            term = (
+                self._mu * (weight.detach() - self._first[weight]) if self._mu else self._corrections[weight]
+            )
+            weight.grad = (term * (1 if scale is None else scale) + weight.grad).to(weight.dtype)
+
+    def _measure(self, optimizer: Any, groups: list[dict[str, Any]]) -> None:
+        """How far a constant gradient of 1 would have moved a weight, momentum included."""
+        names = "lr", "momentum", "dampening", "nesterov"
+        paces = {tuple(float(group.get(name, 0)) for name in names) for group in groups}
+        if not isinstance(optimizer, torch.optim.SGD) or len(paces) > 1:
+            raise TaskError(
+                "SCAFFOLD reads gradients off the steps, so it needs torch.optim.SGD with one rate"
+            )
+        rate, momentum, dampening, nesterov = paces.pop()
+        self._velocity = momentum * self._velocity + 1 - dampening if self._steps and momentum else 1.0
+        self._reach += rate * (1 + momentum * self._velocity if nesterov else self._velocity)
+
+
+_active: ContextVar[Drift | None] = ContextVar("drift", default=None)
+
+
+@contextmanager
+def corrected(tensors: Mapping[str, Any], plan: Plan) -> Iterator[Drift | None]:
+    """Within the block, this thread's optimizers follow the plan's correction, if it has one."""
+    if not (plan.get("proximal_mu") or isinstance(plan.get("correction"), dict)):
+        yield None
+        return
+    _hook_every_optimizer()
+    token = _active.set(drift := Drift(tensors, plan))
+    try:
+        yield drift
+    finally:
+        _active.reset(token)
+
+
+@cache
+def _hook_every_optimizer() -> None:
+    """Once and for good, since PyTorch's table of hooks can't be changed while other threads step."""
+
+    def hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if drift := _active.get():
+            drift.before_step(optimizer, kwargs.get("closure", *args[1:2]))
+
+    register_optimizer_step_pre_hook(hook)

@@ -1,0 +1,48 @@
+"""A Flower `NumPyClient` as a client of ours."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from ..client.training import Evaluation, Plan, Update
+from ..errors import TensorError
+from ..tensors.model import Array, Model, as_model
+
+
+class FlowerClient:
+    """Flower's lists of arrays go by `names`, or else by position: `0`, `1` and so on. The plan is the config."""
+
+    def __init__(self, client: Any, names: Sequence[str] | None = None) -> None:
+        self._client, self._names = client, names and list(names)
+
+    def model(self) -> dict[str, Array]:
+        """The client's own parameters, as a first model."""
+        return self._named(self._client.get_parameters({}))
+
+    def parameters(self, model: Model) -> list[Array]:
+        """A model as Flower's list."""
+        names = self._names or list(map(str, range(len(model))))
+        if set(names) != set(model):
+            raise TensorError(
+                f"the job's tensors are {list(model)!s:.200}: give FlowerClient their names, in order"
+            )
+        return [model[name] for name in names]
+
+    def train(self, model: dict[str, Array], plan: Plan) -> Update:
+        parameters, examples, metrics = self._client.fit(self.parameters(model), dict(plan))
+        return Update(self._named(parameters), examples, _numbers(metrics))
+
+    def evaluate(self, model: dict[str, Array], plan: Plan) -> Evaluation:
+        loss, examples, metrics = self._client.evaluate(self.parameters(model), dict(plan))
+        return Evaluation(_numbers({"loss": loss, **metrics}), examples)
+
+    def _named(self, parameters: Sequence[Any]) -> dict[str, Array]:
+        names = self._names or list(map(str, range(len(parameters))))
+        if len(names) != len(parameters):
+            raise TensorError(f"the Flower client gave {len(parameters)} arrays for {len(names)} names")
+        return as_model(dict(zip(names, parameters, strict=True)))
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Flower's metrics may also be text or bytes, which have no mean."""
+    return {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
