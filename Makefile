@@ -18,6 +18,7 @@ lint: dev .tree
 
 # The two variables pin OpenBLAS to older code, which would slow the peers.
 bench: dev .venv-peers/.installed
+	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q --no-deps rapidocr-onnxruntime==1.4.4
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python tests/benchmarks/run.py $(PEERS)/python $(ARGS)
 
@@ -27,7 +28,7 @@ docs: dev
 dev: .venv/.dev
 
 clean:
-	rm -rf .venv .venv-peers .tree build dist *.egg-info
+	rm -rf .venv .venv-peers .venv-flower .tree build dist *.egg-info
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -43,6 +44,12 @@ clean:
 .venv-peers/.installed: tests/benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install -q -r $<
+	touch $@
+
+# Where a Flower user would run a client: both libraries, at the versions that Flower allows.
+.venv-flower/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-flower
+	.venv-flower/bin/pip install -q -e . flwr==1.42.0
 	touch $@
 
 # mypy and import-linter look for a folder that has the package's name.

@@ -92,6 +92,10 @@ class StoreChoice(Choice):
     family = "row_stores"
 
 
+class ExecutorChoice(Choice):
+    family = "executors"
+
+
 class StageChoice(Choice):
     """For a family of stages."""
 

@@ -20,6 +20,7 @@ from .choices import (
     CompressionChoice,
     CorrectionChoice,
     CostChoice,
+    ExecutorChoice,
     InitializerChoice,
     MechanismChoice,
     OptimizerChoice,
@@ -127,7 +128,7 @@ class ServerSettings(Section):
 
 
 class SimulationSettings(Section):
-    executor: Annotated[Literal["local"], AnyCase] = "local"
+    executor: ExecutorChoice = ExecutorChoice(kind="local")
     """Where the simulated clients train."""
     population: Clients | None = None
     """How many clients there are to select from. `rounds.clients` by default."""
@@ -203,6 +204,11 @@ class Settings(Section):
     @property
     def origins(self) -> Origins:
         return self._origins
+
+    @property
+    def population(self) -> int:
+        """How many clients a simulation has."""
+        return self.simulation.population or self.rounds.clients
 
     def only_means(self, reason: str) -> str | None:
         """For a feature that needs every aggregation to be a mean: its complaint, if one is not."""

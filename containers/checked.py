@@ -78,3 +78,8 @@ class CheckedSettings(providers.Provider[Settings]):
 def unchosen(checked: providers.Provider[Settings]) -> providers.Provider[None]:
     """For a family with no one choice in the settings, whose plugins must still be loaded."""
     return providers.Callable(lambda settings: None, checked)
+
+
+def owner(checked: providers.Provider[Settings]) -> providers.Provider[Any]:
+    """The container itself, for what has to describe it."""
+    return checked.provider.provided.container

@@ -11,6 +11,7 @@ from ..app.tensors.spec import TensorSpec
 from ..config.choices import (
     AggregationChoice,
     Choice,
+    ExecutorChoice,
     ProtocolChoice,
     RowOptimizerChoice,
     StageChoice,
@@ -50,19 +51,19 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
                 problems.append(Problem(key, f"{choice.kind} has no candidate for rows, as a RuleKernel has"))
         elif isinstance(choice, ProtocolChoice):
             problems += _unless_absent(key, container.protocol().problems(settings))
-        elif isinstance(choice, StageChoice):
-            stage = getattr(container, choice.family)(choice.kind)
-            problems += _unless_absent(key, (Problem(key, reason) for reason in stage.problems(settings)))
+        elif isinstance(choice, StageChoice | ExecutorChoice):
+            chosen = getattr(container, choice.family)(choice.kind)
+            problems += _unless_absent(key, (Problem(key, reason) for reason in chosen.problems(settings)))
     try:
         container.ps_cache()
     except KernelyardError as error:
         problems.append(Problem(("device",), str(error)))
-    if (population := settings.simulation.population) and population < settings.rounds.clients:
+    if settings.population < settings.rounds.clients:
         problems.append(
             Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")
         )
     for name in "slow", "poisoners":
-        if getattr(settings.simulation, name) > (count := population or settings.rounds.clients):
+        if getattr(settings.simulation, name) > (count := settings.population):
             problems.append(Problem(("simulation", name), f"is more than the {count} clients that there are"))
     return problems
 

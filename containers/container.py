@@ -24,6 +24,7 @@ from ..app.rounds.kernels import RoundKernel
 from ..app.rounds.protocols import Protocol
 from ..app.service.identity import Authenticator, by_claim, by_token
 from ..app.service.tokens import Tokens
+from ..app.simulation.executors.executor import Blueprint, Executor
 from ..app.simulation.simulation import Simulation, first_model
 from ..app.simulation.task import Task
 from ..app.split.operators.info import OperatorInfo
@@ -35,9 +36,11 @@ from ..config.loading import Source, load
 from ..config.settings import Settings
 from .base import Instance, TypedContainer, rewire
 from .cache import DEVICES, INITIALIZERS, ROW_STORES, DeviceSelector
-from .checked import CheckedSettings, unchosen
+from .checked import CheckedSettings, owner, unchosen
 from .costs import MEASUREMENTS
+from .executors import EXECUTORS, blueprint_of
 from .family import Family
+from .inspection import description
 from .kernels import AGGREGATIONS, OPTIMIZERS
 from .matched import MatchedSelector, Matcher
 from .references import deferred
@@ -99,6 +102,9 @@ class Container(TypedContainer):
     corrections: Family[Stage] = Family(CORRECTIONS, interface=Stage, chosen=checked.provided.correction)
     mechanisms: Family[Stage] = Family(MECHANISMS, interface=Stage, chosen=checked.provided.privacy)
     tasks: Family[Task] = Family(TASKS, interface=Task, chosen=checked.provided.job.task)
+    executors: Family[Executor] = Family(
+        EXECUTORS, interface=Executor, chosen=checked.provided.simulation.executor
+    )
     row_stores: Family[RowStore] = Family(ROW_STORES, interface=RowStore, chosen=unchosen(checked))
     initializers: Family[Initializer] = Family(INITIALIZERS, interface=Initializer, chosen=unchosen(checked))
 
@@ -148,9 +154,14 @@ class Container(TypedContainer):
         planner=plan,
         on_commit=on_commit,
         clock=clock,
+        description=Callable(description, owner(checked)).provider,
     )
     dispatcher: Provider[Dispatcher] = Factory(Dispatcher, round_kernels=round_kernels.provider)
-    simulation: Provider[Simulation] = Factory(Simulation, checked, task, job.provider, dispatcher.provider)
+    executor: Provider[Executor] = executors.provider.provided.call(checked.provided.simulation.executor.kind)
+    blueprint: Provider[Blueprint] = Callable(blueprint_of, owner(checked))
+    simulation: Provider[Simulation] = Factory(
+        Simulation, checked, task, job.provider, dispatcher.provider, executor, blueprint.provider
+    )
     service: "Provider[Service]" = Factory(
         deferred("service.service:Service"),
         settings=checked,

@@ -75,6 +75,14 @@ def _choice(kinds: dict[str, list[Json]]) -> Json:
     }
 
 
+def description(container: Any) -> Json:
+    """For a job's summary."""
+    return {
+        "settings": {key: leaf["value"] for key, leaf in resolved(container).items()},
+        "wiring": wiring(container),
+    }
+
+
 def resolved(container: Any) -> Json:
     """Every setting's final value and origin, by dotted key. Secrets are masked."""
     settings = container.checked()
@@ -83,7 +91,10 @@ def resolved(container: Any) -> Json:
         if isinstance(value, Choice):
             yield (*at, "kind"), value.kind
             family = getattr(container, value.family)
-            for model, entry in {e.options: e for e in family.entries(value.kind) if e.options}.items():
+            entries = (
+                family.entries(value.kind) if isinstance(family, Registry) and value.kind in family else []
+            )
+            for model, entry in {entry.options: entry for entry in entries if entry.options}.items():
                 yield from leaves(validate(model, entry.own(family.options_of(value))), at)
         elif isinstance(value, BaseModel | dict | list) and (items := list(items_of(value))):
             for name, item in items:

@@ -23,7 +23,7 @@ def test_the_wheel_runs_beside_a_hosts_own_app_and_config(root, tmp_path, write,
 
 BARE = """
 import sys
-sys.modules.update(dict.fromkeys("torch onnx onnx_ir redis cryptography Crypto dp_accounting".split()))
+sys.modules.update(dict.fromkeys("torch onnx onnx_ir redis cryptography Crypto dp_accounting distributed matplotlib".split()))
 from kernelyard import *
 from kernelyard.app.cli import main
 main()
@@ -38,6 +38,8 @@ main()
         ("check digits --set privacy.epsilon=1", "privacy"),
         ("split in.onnx -o out.onnx", "split"),
         ("run digits --set tables.t.dim=1 --set tables.t.store=redis", "redis"),
+        ("check digits --set simulation.executor=dask", "dask"),
+        ("report .", "report"),
         ("list", None),
         ("schema", None),
     ],

@@ -16,7 +16,7 @@ from ..kernels.aggregation.kernel import CollectingKernel, StreamingKernel
 from ..kernels.compiled import all_finite
 from ..kernels.pool import Pool
 from ..rounds.protocols import Protocol
-from ..tensors.model import Array, Model, Signature, as_model, specs_of
+from ..tensors.model import Array, Model, Signature, Summed, as_model, specs_of
 from .assignment import Lookup, assign
 from .groups import Group, Shard, group_tensors
 from .tallies import Copies, Sums, Tally, Updates
@@ -70,7 +70,26 @@ class Aggregator:
 
     def add(self, update: Model, weight: float = 1.0) -> None:
         """Count an update, or raise a `TensorError` and leave no trace."""
-        self.add_all([(update, weight)])
+        if not isinstance(update, Summed):
+            return self.add_all([(update, weight)])
+        with self._lock:
+            self._total_weight += _checked(weight)
+            for tally in self._tallies:
+                tally.merge(update, _checked(weight))
+        return None
+
+    @property
+    def linear(self) -> bool:
+        """Whether updates can be summed in parts, by several aggregators."""
+        return all(getattr(group.aggregation, "linear", not group.aggregation) for group in self.groups)
+
+    def sums(self) -> Summed:
+        """If it is `linear`: use up the pending updates, and return their sums for another to `add`."""
+        with self._lock:
+            sums = Summed(item for tally in self._tallies for item in tally.export().items())
+            sums.count, sums.weight = self.pending, self._total_weight
+            self.discard()
+            return sums
 
     def add_all(self, updates: Iterable[tuple[Model, float]]) -> None:
         """Count every update or none. It is faster than adding them one by one."""

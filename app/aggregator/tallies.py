@@ -15,7 +15,7 @@ import numpy as np
 
 from ..kernels.aggregation.kernel import CollectingKernel, StreamingKernel
 from ..kernels.compiled import all_finite
-from ..tensors.model import Array, read_only
+from ..tensors.model import Array, Summed, read_only
 from .groups import Group, Shard
 
 Updates = Sequence[list[Array]]
@@ -47,6 +47,12 @@ class Tally:
 
     def accept(self, weights: Array) -> None:
         self.weights += weights.tolist()
+
+    def export(self) -> dict[str, Array]:
+        return {}
+
+    def merge(self, sums: Summed, weight: float) -> None:
+        self.weights.append(1.0)
 
     def clear(self) -> None:
         self.weights = []
@@ -107,6 +113,30 @@ class Sums(Tally):
         """Once for each shard, and then `clear`."""
         self.settle(shard, [], np.empty(0))
         return self.kernel.finish(self._workspace(shard), total_weight)
+
+    def export(self) -> dict[str, Array]:
+        """A copy of the sums, by `slot/tensor`. Then `clear`."""
+        for shard in self.group.shards:
+            self.settle(shard, [], np.empty(0))
+        return {
+            f"{slot}/{name}": a
+            for slot, flat in self._sums.items()
+            for name, a in self.group.split(flat.copy())
+        }
+
+    def merge(self, sums: Summed, weight: float) -> None:
+        """Count one update of `weight`, and add the sums that it carries."""
+        others = {slot: self.group.join(sums, f"{slot}/") for slot in self._sums if sums}
+        for shard in self.group.shards:
+            if not self._folded or self._folded < len(self.weights):
+                self.settle(shard, [], np.empty(0))
+            if sums:
+                other = {slot: shard.of(flat) for slot, flat in others.items()}
+                self.kernel.merge(
+                    other, sums.weight if self.kernel.weighted else sums.count, self._workspace(shard)
+                )
+        self.weights.append(weight if self.kernel.weighted else 1.0)
+        self._folded = len(self.weights)
 
     def _can_wait(self, count: int) -> bool:
         return len(self.weights) - self._folded + count <= _WAITING

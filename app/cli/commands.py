@@ -223,3 +223,20 @@ def split(container: "Container", source: Path, output: Path, shapes: dict[str, 
     from . import split
 
     return split.split(container, source, output, shapes)
+
+
+@main.command()
+@reporting
+@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--output",
+    "-o",
+    default="report.html",
+    show_default=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+)
+def report(runs: tuple[Path, ...], output: Path) -> "Report":
+    """Write one HTML page about the RUNS, which are state folders."""
+    from .report import write_report
+
+    return write_report(runs, output)

@@ -19,7 +19,7 @@ def join(
 ) -> Report:
     task, screen = container.task(), console(stderr=True)
     task.tables = {name: client.table(name) for name in container.checked().tables}
-    train, evaluate = trainer(task, *share, container.checked().job.seed, refine=worker), evaluator(task)
+    train, evaluate = trainer(task, *share, container.checked().job.seed, {}, refine=worker), evaluator(task)
 
     def train_aloud(model: dict[str, Array], plan: Plan) -> Update:
         update = train(model, plan)

@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from ...containers.container import Container
-from ..cost.ledger import Costs
+from ..cost.ledger import Costs, whole_costs
 from ..errors import CommitError
 from ..simulation.task import blamed
 from .output import Report, console, figures, interruptible, logged, table
@@ -54,6 +54,7 @@ def wiring(container: Container) -> Table:
         "optimizer": settings.optimizer or "none",
         **{name: c for name in ("privacy", "compression", "correction") if (c := getattr(settings, name))},
         "device": settings.device,
+        **({} if (executor := settings.simulation.executor) == "local" else {"executor": executor}),
         "costs": ", ".join(map(str, settings.cost.measurements)) or "none",
     }
     grid = table(["", ""], rows.items())
@@ -62,13 +63,7 @@ def wiring(container: Container) -> Table:
 
 
 def _cost_table(costs: Mapping[str, Costs], times: set[str]) -> Table:
-    """A commit's row shows its whole cost, which is the sum of its shares with smear."""
-    rows = {
-        kernel: {
-            kind.removesuffix("_with_smear"): cost for kind, cost in row.items() if "_no_smear" not in kind
-        }
-        for kernel, row in costs.items()
-    }
+    rows = {kernel: whole_costs(row) for kernel, row in costs.items()}
     kinds = list(dict.fromkeys(kind for row in rows.values() for kind in row))
 
     def cell(kind: str, cost: float | None) -> str:

@@ -12,7 +12,7 @@ from ..tensors.model import Array
 from .connection import Connection, File
 from .participant import Participant, Steps, refinement
 from .tables import RemoteTable
-from .training import Evaluate, Train
+from .training import Evaluate, Train, Training
 
 
 class Client:
@@ -81,6 +81,8 @@ def _drive(connection: Connection, steps: Steps[None]) -> bool:
         except StopIteration:
             return sent
         try:
-            resume = partial(steps.send, connection.call(request))
+            resume = partial(
+                steps.send, request.run() if isinstance(request, Training) else connection.call(request)
+            )
         except Refusal as refusal:
             resume = partial(steps.throw, refusal)

@@ -5,6 +5,8 @@ from collections.abc import Generator, Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from ...config.options import validate
 from ..errors import ProtocolError, SettingsError, TaskError, ignoring
 from ..privacy.gaussian import Privatiser
@@ -21,16 +23,16 @@ from ..rounds.messages import (
 from ..stages.compression import Compressor
 from ..stages.corrections import ControlVariate
 from ..stages.stage import ClientStage
-from ..tensors.model import Model, Signature, as_model, specs_of, writable_copy
-from .training import Evaluate, Evaluation, Plan, Train, Update
+from ..tensors.model import Array, Model, Signature, Summed, as_model, read_only, specs_of, writable_copy
+from .training import Evaluate, Evaluation, Plan, Train, Training, Update
 
 if TYPE_CHECKING:
     from ..privacy.primitives import Identities
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Request)
-Steps = Generator[Request, Any, T]
-"""Whoever drives these repeats a request while its reply is pending, and throws refusals in."""
+Steps = Generator[Request | Training, Any, T]
+"""Whoever drives these runs each training, repeats a request while it is pending, and throws refusals in."""
 
 STAGES: dict[str, type[ClientStage]] = {
     "compression": Compressor,
@@ -51,7 +53,7 @@ class Trained(NamedTuple):
 class Participant:
     """Keeps its last update, so that an iteration that is tried again costs no more training.
 
-    With a `protocol`, it takes part under no other.
+    With a `protocol`, it takes part under no other. `memory` holds all that it needs in later iterations.
     """
 
     def __init__(
@@ -60,10 +62,12 @@ class Participant:
         evaluate: Evaluate | None = None,
         protocol: str | None = None,
         identities: "Identities | None" = None,
+        memory: dict[str, Array] | None = None,
     ) -> None:
         self._train, self._evaluate, self._identities = train, evaluate, identities
         self._protocol = protocol or (identities and "secure")
-        self._stages = {name: stage() for name, stage in STAGES.items()}
+        self._memory = {} if memory is None else memory
+        self._stages = {name: stage(self._memory) for name, stage in STAGES.items()}
         self._trained: Trained | None = None
         self._unmasked: tuple[str, int] | None = None
 
@@ -94,7 +98,7 @@ class Participant:
 
     def _forget(self, assignment: Assignment) -> None:
         """Drop the last update, and tell the stages if it made it into a commit."""
-        if self._trained and self._trained.key == (assignment.job, assignment.counted):
+        if self._memory.pop("trained_for", -1) == assignment.counted:
             for stage in self._stages.values():
                 stage.committed()
         self._trained = None
@@ -108,12 +112,15 @@ class Participant:
         for stage, terms in stages:
             base = stage.receive(base, plan, terms)
         yield from self.evaluation(base, committed.iteration, assignment)
-        update = _trained(self._train, writable_copy(base) if assignment.terms else base, plan)
+        if assignment.terms:  # they need the base afterwards
+            base = {name: read_only(array.view()) for name, array in base.items()}
+        update = yield Training(self._train, base, plan)
         _request(UpdateModel, update, iteration=0, tensors=None)  # checks its weight and metrics
         if assignment.terms:  # the server won't see these tensors, so they are checked here
             Signature(specs_of(base)).checked(update.model)
         for stage, terms in reversed(stages):
             update = stage.send(update, base, terms)
+            self._memory["trained_for"] = np.array(assignment.iteration)
         return Trained(
             (assignment.job, assignment.iteration),
             _stage_terms(assignment),
@@ -132,7 +139,8 @@ class Participant:
                 trained.update, trained.base, assignment.iteration, terms, self._identities, sit_out
             )
         else:
-            tensors = as_model(trained.update.model)
+            tensors = trained.update.model
+            tensors = tensors if isinstance(tensors, Summed) else as_model(tensors)
             with ignoring("repeated"):  # the first try got through, and only its reply was lost
                 yield _request(UpdateModel, trained.update, iteration=assignment.iteration, tensors=tensors)
 
@@ -144,17 +152,9 @@ def _stage_terms(assignment: Assignment) -> dict[str, Any]:
 
 def refinement(train: Train, aggregate: Aggregate) -> Steps[None]:
     """A worker's turn under the hybrid protocol."""
-    result = _trained(train, aggregate.tensors, plan_of(aggregate))
+    result = Training(train, aggregate.tensors, plan_of(aggregate)).run()
     with ignoring("late"):
         yield PushWeights(attempt=aggregate.attempt, tensors=as_model(result.model))
-
-
-def _trained(train: Train, model: Model, plan: Plan) -> Update:
-    """Arrays that came over the network are ours to give away. A commit's are read-only, and are copied."""
-    result = train({name: a if a.flags.writeable else a.copy() for name, a in model.items()}, plan)
-    if not isinstance(result, Update):
-        raise TaskError(f"train should return kernelyard.Update(model, weight), not {type(result).__name__}")
-    return result
 
 
 def evaluation(evaluate: Evaluate | None, model: Model, iteration: int, plan: Plan) -> Steps[None]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import suggest
+from ..errors import TaskError, suggest
 from ..tensors.model import Array, Model
 
 
@@ -44,3 +44,21 @@ class Evaluation:
 
 Train = Callable[[dict[str, Array], Plan], Update]
 Evaluate = Callable[[dict[str, Array], Plan], Evaluation | Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class Training:
+    """A call of a training function, for whoever drives a turn to make where it likes."""
+
+    train: Train
+    model: Model
+    plan: Plan
+
+    def run(self) -> Update:
+        """Writable arrays are ours to give away, as when they came over the network. Others are copied."""
+        model = {name: array if array.flags.writeable else array.copy() for name, array in self.model.items()}
+        if not isinstance(result := self.train(model, self.plan), Update):
+            raise TaskError(
+                f"train should return kernelyard.Update(model, weight), not {type(result).__name__}"
+            )
+        return result

@@ -26,6 +26,16 @@ def split_cost(costs: Mapping[str, float], sizes: Sequence[float], padded: float
     ]
 
 
+def whole_costs(costs: Costs) -> Costs:
+    """With shared work counted in, by its shares with smear, which add up to all of it."""
+    whole: Costs = {}
+    for kind, cost in costs.items():
+        if not kind.endswith("_no_smear"):
+            plain = kind.removesuffix("_with_smear")
+            whole[plain] = whole.get(plain, 0) + cost
+    return whole
+
+
 class Ledger:
     """Starts meters, and adds up what they read. Clients past the first `MOST_CLIENTS` share one row."""
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import CommitError, Refusal, TensorError
+from ..stages.stage import Stage
 from ..tensors.model import Model
 from .hooks import Draw
 from .messages import UpdateModel
@@ -51,6 +52,12 @@ class Attempt:
         """The updates by client id, so that no result depends on who was quicker."""
         clients = list(self.reports.clients)
         return sorted(range(len(clients)), key=clients.__getitem__)
+
+    @property
+    def takes_sums(self) -> bool:
+        """Whether nothing here needs to see each update's tensors."""
+        counts = [type(stage).count is Stage.count for stage in self.job.stages.stages]
+        return all(counts) and type(self).count is Attempt.count and self.job.aggregator.linear
 
     @property
     def free_places(self) -> int:

@@ -21,6 +21,7 @@ from ..errors import CommitError, Refusal, StateError, TaskError
 from ..stages.pipeline import Pipeline
 from ..state.commit import Commit, Published, Record
 from ..state.store import Store
+from ..state.summary import SummaryWriter
 from ..tensors.model import Model
 from .attempt import Attempt
 from .hooks import Clock, OnCommit, Planner, Selection
@@ -62,6 +63,7 @@ class Job:
         planner: Planner,
         on_commit: OnCommit,
         clock: Clock,
+        description: Callable[[], dict[str, Any]],
         state_dir: Path | None = None,
         buffers: Iterable[str] = (),
         roster: Sequence[str] = (),
@@ -83,9 +85,12 @@ class Job:
         """The reason, while it is paused."""
         self.watchers: list[Callable[[], object]] = []
         """Each is called when an answer of "not yet" may have changed."""
+        self.before_commit: Callable[[int], object] = lambda iteration: None
+        """For state that is stored beside the commits."""
         self.run_coroutine: Callable[[Any], object] = asyncio.run
         """How an async `on_commit` is run."""
-        self._on_commit, self.roster = on_commit, roster
+        self._on_commit, self._description, self.roster = on_commit, description, roster
+        self._summary: SummaryWriter | None = None
         self._presence = Presence(clock, settings.rounds.deadline)
         self._failure_limit = settings.rounds.max_failures
         self._resources = ExitStack()
@@ -109,6 +114,9 @@ class Job:
             self.id = self.store.job if self.store else self.id
             self.evaluations = Evaluations(self.store, self.commit.iteration)
             stack.callback(self.evaluations.record)
+            self._summary = SummaryWriter(self.store.folder, self._description()) if self.store else None
+            self._summarise()
+            stack.callback(self._summarise)
             self._resources = stack.pop_all()
         return self
 
@@ -251,6 +259,8 @@ class Job:
         self.commit, self.failures, self._failure_limit = commit, 0, self.settings.rounds.max_failures
         self.counted |= dict.fromkeys(record.clients if self.stages.stages else (), commit.iteration)
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
+        if self._summary and (self._summary.due or self.state == "finished"):
+            self._summarise()
         try:
             if inspect.iscoroutine(outcome := self._on_commit(commit)):
                 self.run_coroutine(outcome)
@@ -263,9 +273,15 @@ class Job:
         )
         for table in self.tables.values():
             table.flush()
+        self.before_commit(commit.iteration)
         if self.store:
             self.store.save(commit, self.aggregator.version.state | self.stages.state)
         return commit
+
+    def _summarise(self) -> None:
+        if self._summary:
+            costs, client_costs = self.ledger.by_kernel(), self.ledger.by_client()
+            self._summary.write(costs=costs, client_costs=client_costs, tables=self.status()["tables"])
 
     def _fail(self, attempt: Attempt, error: BaseException) -> None:
         self.failures += 1

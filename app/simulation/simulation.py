@@ -5,24 +5,27 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ...config.settings import Settings
 from ..client.participant import Participant, evaluation
-from ..client.training import Plan, Train, Update
+from ..client.training import Plan
 from ..cost.ledger import Costs
 from ..errors import UnknownKindError, suggest
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.hooks import FakeClock
 from ..rounds.job import Job
 from ..state.durable import explained
-from ..tensors.changes import Flat
 from ..tensors.files import read_model
-from ..tensors.model import Array, Model, as_model, writable_copy
+from ..tensors.model import Model
+from .clients import SimulatedClient
+from .executors.executor import Blueprint, Executor
 from .federation import Cohort, Turn
+from .memories import Memories
 from .task import Task, blamed, evaluator, trainer
 
 OnProgress = Callable[[int, dict[str, float]], object]
@@ -59,12 +62,18 @@ class Simulation:
         task: Task,
         jobs: Callable[..., Job],
         dispatchers: Callable[[Job], Dispatcher],
+        executor: Executor,
+        blueprints: Callable[[], Blueprint],
     ) -> None:
         self.settings, self.task, self.state_dir = settings, task, settings.job.state_dir
         self.first_model = first_model(settings, lambda: task)
-        self._jobs, self._dispatchers = jobs, dispatchers
-        count = settings.simulation.population or settings.rounds.clients
-        self._indices = {f"client-{index}": index for index in range(count)}
+        self._jobs, self._dispatchers, self._executor, self._blueprints = (
+            jobs,
+            dispatchers,
+            executor,
+            blueprints,
+        )
+        self._indices = {f"client-{index}": index for index in range(settings.population)}
 
     def run(
         self, on_progress: OnProgress = lambda iteration, metrics: None, state_dir: Path | None = None
@@ -74,19 +83,19 @@ class Simulation:
         self.state_dir = (
             Path(state_dir) if state_dir else _new_folder(Path("runs").absolute(), type(self.task).__name__)
         )
-        self._participants: dict[str, Participant] = {}
-        clock, roster = FakeClock(), list(self._indices)
-        worker = trainer(self.task, 0, len(roster), self.settings.job.seed, refine=True)
-        with self._jobs(
-            self.first_model, state_dir=self.state_dir, buffers=self.task.buffers, roster=roster, clock=clock
-        ) as job:
-            self.task.tables, job.evaluator = job.tables, "evaluator"
+        clock, buffers, roster = FakeClock(), self.task.buffers, list(self._indices)
+        job = self._jobs(
+            self.first_model, state_dir=self.state_dir, buffers=buffers, roster=roster, clock=clock
+        )
+        with job, self._executor.opened(self._blueprints):
             dispatcher, start = self._dispatchers(job), job.commit.iteration
+            self._memories = Memories(self.state_dir / "clients", start)
+            self.task.tables, job.evaluator, job.before_commit = job.tables, "evaluator", self._memories.save
             on_progress(start, metrics := self._evaluate(dispatcher))
-            cohort = Cohort(dispatcher, clock)
+            cohort = Cohort(dispatcher, clock, self._executor)
             while job.state != "finished":
-                commit = cohort.iterate(lambda client: self._participant(job, client), worker, self._seconds)
-                on_progress(commit.iteration, metrics := self._evaluate(dispatcher))
+                iteration = self._iterate(job, cohort)
+                on_progress(iteration, metrics := self._evaluate(dispatcher))
             assert job.store
             path, costs = job.store.model_path(job.commit.iteration), job.ledger
             return Result(
@@ -99,6 +108,14 @@ class Simulation:
                 costs.by_client(),
             )
 
+    def _iterate(self, job: Job, cohort: Cohort) -> int:
+        self._participants: dict[str, Participant] = {}
+        state = self._memories.lend("worker:task")
+        worker = trainer(self.task, 0, len(self._indices), self.settings.job.seed, state, refine=True)
+        commit = cohort.iterate(partial(self._participant, job), worker, self._seconds)
+        self._memories.committed(commit.iteration, busy=set(cohort.turns))
+        return commit.iteration
+
     def _participant(self, job: Job, client: str) -> Participant | None:
         if client not in self._indices:
             raise UnknownKindError(f"the selection chose {client!r}. {suggest(client, self._indices, 3)}")
@@ -108,13 +125,14 @@ class Simulation:
             and random.Random(f"{seed}/{job.commit.iteration}/{job.failures}/{client}").random() < dropout
         ):
             return None
-        index, count, simulation = self._indices[client], len(self._indices), self.settings.simulation
-        train = trainer(self.task, index, count, seed)
-        participant = Participant(
-            _poisoned(train, simulation.poison) if index >= count - simulation.poisoners else train
+        train = SimulatedClient(
+            self.task, self.settings, self._indices[client], self._memories.lend(f"{client}:task")
         )
-        remembers = job.stages.stages or job.protocol.attempt.masked
-        return self._participants.setdefault(client, participant) if remembers else participant
+        if not (job.stages.terms() or job.protocol.attempt.masked):
+            return Participant(train)
+        # These must send the same update if the iteration is tried again, so they keep it until the commit.
+        participant = Participant(train, memory=self._memories.lend(f"{client}:stages"))
+        return self._participants.setdefault(client, participant)
 
     def _seconds(self, client: str) -> float:
         simulation = self.settings.simulation
@@ -127,15 +145,6 @@ class Simulation:
         steps = evaluation(evaluator(self.task), job.commit.model, job.commit.iteration, Plan())
         Turn(dispatcher, "evaluator", steps).proceed()
         return job.evaluations.current.means | job.commit.record.spent
-
-
-def _poisoned(train: Train, factor: float) -> Train:
-    def poison(model: dict[str, Array], plan: Plan) -> Update:
-        flat = Flat.of_floats(writable_copy(model))
-        honest = as_model((update := train(model, plan)).model)
-        return replace(update, model=honest | flat.moved(factor * flat.change(honest)))
-
-    return poison
 
 
 def _new_folder(parent: Path, name: str) -> Path:

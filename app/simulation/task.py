@@ -4,7 +4,7 @@ import sysconfig
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from traceback import extract_tb
@@ -29,6 +29,8 @@ class Share:
     count: int
     seed: int
     iteration: int
+    state: dict[str, Any] = field(default_factory=dict)
+    """Arrays that this client keeps from one iteration to the next."""
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -39,7 +41,7 @@ class Share:
 
 
 class Task(Configurable, ABC):
-    """A model, its data and its training. A job resumes exactly if the task keeps no state."""
+    """A model, its data and its training. A job resumes exactly if it keeps state only in `share.state`."""
 
     buffers: Sequence[str] = ()
     """Globs for float tensors that the optimizer must leave alone, besides running statistics."""
@@ -68,13 +70,15 @@ class Task(Configurable, ABC):
         return self.train(model, plan, share)
 
 
-def trainer(task: Task, index: int, count: int, seed: int, refine: bool = False) -> Train:
+def trainer(
+    task: Task, index: int, count: int, seed: int, state: dict[str, Any], refine: bool = False
+) -> Train:
     """The training function of one client, or of a worker."""
 
     def train(model: dict[str, Array], plan: Plan) -> Update:
         method = task.refine if refine else task.gradient if plan.gradients else task.train
         with blamed(f"{type(task).__name__}.{method.__name__}"):
-            return method(model, plan, Share(index, count, seed, plan.iteration))
+            return method(model, plan, Share(index, count, seed, plan.iteration, state))
 
     return train
 

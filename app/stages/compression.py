@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field
@@ -118,8 +118,6 @@ class TopK(Int8):
 
 
 class Compressor(ClientStage):
-    _left_out: Any = 0.0
-
     def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
         model = {name: array for name, array in tensors.items() if not name.startswith(_OURS)}
         for key in tensors.keys() - model.keys():
@@ -132,8 +130,8 @@ class Compressor(ClientStage):
 
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
         flat, model = Flat.of_parameters(base, terms["roles"]), as_model(update.model)
-        change = flat.change({name: model[name] for name in base}) + self._left_out
+        change = flat.change({name: model[name] for name in base}) + self.memory.get("left_out", 0)
         parts = _pack(change, terms)
-        self._left_out = change - _unpack(parts, flat.size, terms)
+        self.memory["left_out"] = change - _unpack(parts, flat.size, terms)
         whole = {name: array for name, array in model.items() if name not in flat.spans}
         return replace(update, model=whole | {_OURS + name: array for name, array in parts.items()})

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field
@@ -59,10 +59,8 @@ class Scaffold(Stage):
             yield "can't work with privacy: control variates are not noised"
 
     def open(self, job: "Job", stored: Model, iteration: int) -> None:
-        self._roles, settings = unusual_roles(job), job.settings
-        self._population = (
-            self.options.population or settings.simulation.population or settings.rounds.clients
-        )
+        self._roles = unusual_roles(job)
+        self._population = self.options.population or job.settings.population
         zeros = np.zeros(Flat.of_parameters(job.aggregator.model, self._roles).size, np.float32)
         super().open(
             job,
@@ -95,12 +93,11 @@ class Scaffold(Stage):
 class ControlVariate(ClientStage):
     """The paper's option II. The client's own variate moves only once the update is in a commit."""
 
-    _own: Any = 0.0
-    _shift: Any = 0.0
-
     def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
         self._servers = tensors.pop(_CONTROL)
-        plan["correction"] = Flat.of_parameters(tensors, terms["roles"]).split(self._servers - self._own)
+        plan["correction"] = Flat.of_parameters(tensors, terms["roles"]).split(
+            self._servers - self.memory.get("variate", 0)
+        )
         return tensors
 
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
@@ -109,10 +106,10 @@ class ControlVariate(ClientStage):
                 "SCAFFOLD needs Update(step_size=...): the sum of the learning rates of the local steps"
             )
         change = Flat.of_parameters(base, terms["roles"]).change(model := as_model(update.model))
-        self._shift = (-change / update.step_size - self._servers if update.step_size else change * 0).astype(
-            np.float32
-        )
-        return replace(update, model=model | {_CONTROL: self._shift})
+        shift = -change / update.step_size - self._servers if update.step_size else change * 0
+        self.memory["shift"] = shift.astype(np.float32)
+        return replace(update, model=model | {_CONTROL: self.memory["shift"]})
 
     def committed(self) -> None:
-        self._own, self._shift = self._own + self._shift, 0.0
+        if "shift" in self.memory:
+            self.memory["variate"] = self.memory.get("variate", 0) + self.memory.pop("shift")

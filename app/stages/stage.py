@@ -67,7 +67,10 @@ class Stage(Configurable):
 
 
 class ClientStage:
-    """The client's half. It lives as long as the client, and can remember things between iterations."""
+    """The client's half. What it needs in a later iteration goes in the client's `memory`."""
+
+    def __init__(self, memory: dict[str, Array]) -> None:
+        self.memory = memory
 
     def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
         """Undo `Stage.outgoing`."""

@@ -34,6 +34,15 @@ class Quotient:
         return np.asarray(self.dividend / self.divisor, dtype)
 
 
+class Summed(dict[str, Array]):
+    """Stands for an update that is already in running sums, named `slot/tensor`.
+
+    Of the `count` updates that were summed together, one carries the sums and the others are empty.
+    """
+
+    count, weight = 0, 0.0
+
+
 def dtype_of(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         # Only here, as it takes longer to load than all else that `check` needs.

@@ -34,7 +34,7 @@ def seconds_a_client(protocol, clients):
     class Leaver(Participant):
         def turn(self, assignment):
             steps, reply = super().turn(assignment), None
-            while (request := steps.send(reply)).kernel != "update_model":
+            while getattr(request := steps.send(reply), "kernel", None) != "update_model":
                 reply = yield request
 
     def participant(name):

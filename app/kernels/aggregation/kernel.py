@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...tensors.model import Array
-from ...tensors.spec import FULL_FLOATS, HALF_FLOATS, INTEGERS
+from ...tensors.spec import FULL_FLOATS, HALF_FLOATS, INTEGERS, TensorSpec
 from ..kernel import Kernel, Variant
 from ..params_info import ParamsInfo
 
@@ -34,6 +34,8 @@ class StreamingKernel(AggregationKernel):
     """Folds updates into running sums as they come, so memory doesn't grow with their number."""
 
     sums: ClassVar[tuple[str, ...]] = ("sum",)
+    linear: bool = False
+    """True if the sums are linear in the updates, so that workers can each fold some of them."""
 
     @abstractmethod
     def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
@@ -42,6 +44,11 @@ class StreamingKernel(AggregationKernel):
     @abstractmethod
     def finish(self, workspace: Workspace, total_weight: float) -> Any:
         """The aggregate, as an array or the like, leaving the workspace as it is."""
+
+    def merge(self, other: Workspace, weight: float, workspace: Workspace) -> None:
+        """For a `linear` kernel: add sums that were folded elsewhere, from updates of this total weight."""
+        for name in self.sums:
+            workspace[name][...] += other[name]
 
     @classmethod
     def variants(cls) -> list[Variant]:
@@ -111,9 +118,9 @@ def _from_offsets(offsets: Array, origin: Array) -> Array:
 class StreamingIntegers(StreamingKernel):
     """A streaming kernel on integers and bools. The origin is the first update that has any weight."""
 
-    def __init__(self, kernel: StreamingKernel, spec: object) -> None:
-        self.kernel, self.options = kernel, kernel.options
-        self.elementwise, self.weighted = kernel.elementwise, kernel.weighted
+    def __init__(self, kernel: StreamingKernel, spec: TensorSpec) -> None:
+        self.kernel, self.options, self._dtype = kernel, kernel.options, spec.dtype
+        self.elementwise, self.weighted, self.linear = kernel.elementwise, kernel.weighted, kernel.linear
 
     @property
     def fewest_updates(self) -> int:
@@ -127,6 +134,11 @@ class StreamingIntegers(StreamingKernel):
 
     def finish(self, workspace: Workspace, total_weight: float) -> Array:
         return _from_offsets(self.kernel.finish(workspace, total_weight), workspace["origin"])
+
+    def merge(self, other: Workspace, weight: float, workspace: Workspace) -> None:
+        """The other sums are of offsets from their own origin, so that counts as an update too."""
+        self.fold([other["origin"].astype(self._dtype)], np.array([weight]), workspace)
+        self.kernel.merge(other, weight, workspace)
 
 
 class CollectingIntegers(CollectingKernel):

@@ -9,6 +9,7 @@ class Mean(Portable, StreamingKernel):
     """The plain mean, which ignores weights. It suits gradients."""
 
     shard_size = 1 << 20
+    linear = True
 
     def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
         return self.loops.add_weighted(updates, weights, workspace["sum"])

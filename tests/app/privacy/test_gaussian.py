@@ -7,6 +7,7 @@ import pytest
 
 import kernelyard as ky
 from kernelyard.app.client.participant import Participant
+from kernelyard.app.client.training import Training
 from kernelyard.app.rounds.messages import StartJob
 from kernelyard.app.testing import Federation
 
@@ -119,5 +120,6 @@ def test_an_update_made_before_privacy_was_turned_on_is_not_sent_after(build, tm
             steps, reply = participant.turn(federation.call("a", StartJob())), None
             with suppress(StopIteration):
                 while True:
-                    reply = federation.call("a", steps.send(reply))
+                    step = steps.send(reply)
+                    reply = step.run() if isinstance(step, Training) else federation.call("a", step)
     assert federation.model["w"] == 1

@@ -9,6 +9,7 @@ from hypothesis import given, settings, strategies as st
 
 import kernelyard as ky
 from kernelyard.app.client.participant import Participant
+from kernelyard.app.client.training import Training
 from kernelyard.app.privacy.primitives import Identities, apply_masks
 from kernelyard.app.privacy.secure import Secure
 from kernelyard.app.rounds.messages import StartJob
@@ -42,7 +43,8 @@ def drive(federation, participants, leaves_at=(), lie=lambda client, request, re
             if not (idle or (reply := federation.call(client, request)).pending):
                 sent.append((client, request))
                 try:
-                    turns[client] = steps, steps.send(lie(client, request, reply))
+                    step = steps.send(lie(client, request, reply))
+                    turns[client] = steps, steps.send(step.run()) if isinstance(step, Training) else step
                 except StopIteration:
                     del turns[client]
         if len(sent) == before:

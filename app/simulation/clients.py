@@ -1,0 +1,28 @@
+"""A simulation's clients."""
+
+from dataclasses import dataclass, replace
+
+from ...config.settings import Settings
+from ..client.training import Plan, Update
+from ..tensors.changes import Flat
+from ..tensors.model import Array, as_model, writable_copy
+from .task import Task, trainer
+
+
+@dataclass(frozen=True)
+class SimulatedClient:
+    """The training function of one share."""
+
+    task: Task
+    settings: Settings
+    index: int
+    state: dict[str, Array]
+
+    def __call__(self, model: dict[str, Array], plan: Plan) -> Update:
+        count, simulation = self.settings.population, self.settings.simulation
+        train = trainer(self.task, self.index, count, self.settings.job.seed, self.state)
+        if self.index < count - simulation.poisoners:
+            return train(model, plan)
+        flat = Flat.of_floats(writable_copy(model))
+        honest = as_model((update := train(model, plan)).model)
+        return replace(update, model=honest | flat.moved(simulation.poison * flat.change(honest)))

@@ -1,0 +1,53 @@
+"""The interface of an executor, and what it needs to build a job's parts elsewhere."""
+
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+from ....config.options import Configurable
+from ....config.settings import Settings
+from ...client.training import Training, Update
+from ...errors import RegistrationError, SettingsError
+
+_ADVICE = "Workers build their own container from the settings, so do it in a function listed under `plugins`"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Containers don't pickle, and this does. An `outline` says what a container's workers would use."""
+
+    settings: Settings
+    outline: Mapping[str, Any]
+    build: Callable[[Settings], tuple[Any, Mapping[str, Any]]]
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def container(self) -> Any:
+        """A new one, or an error if it would differ from the original."""
+        try:
+            container, outline = self.build(self.settings)
+        except SettingsError as error:
+            raise RegistrationError(f"a registration can't reach the workers: {error}. {_ADVICE}") from None
+        if changed := [name for name in self.outline if self.outline[name] != outline.get(name)]:
+            raise RegistrationError(f"the change to {', '.join(changed)} can't reach the workers. {_ADVICE}")
+        return container
+
+
+class Executor(Configurable):
+    """Clients train in this process, one after another."""
+
+    def problems(self, settings: Settings) -> Iterator[str]:
+        """What in the other settings it can't work with."""
+        return iter(())
+
+    def opened(self, blueprints: Callable[[], Blueprint]) -> AbstractContextManager[object]:
+        """`start` is called within this."""
+        return nullcontext()
+
+    def start(self, trainings: Sequence[Training], may_sum: bool) -> list[Callable[[], Update]]:
+        """For each training, a function that waits for its update.
+
+        With `may_sum`, every update will be counted, so their tensors can come as `Summed`.
+        """
+        return [training.run for training in trainings]

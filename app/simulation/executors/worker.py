@@ -1,0 +1,103 @@
+"""What runs on a worker."""
+
+import threading
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from ...client.participant import finite_metrics
+from ...client.training import Plan, Training, Update
+from ...errors import TensorError
+from ...tensors.model import Array, Model, Summed, read_only
+from ...tensors.wire import decode, encode
+from ..clients import SimulatedClient
+from .executor import Blueprint
+
+if TYPE_CHECKING:
+    from ...aggregator.aggregator import Aggregator
+
+
+class Shipment:
+    """A model on its way. As a task it gives itself, so that the scheduler can always make it again."""
+
+    def __init__(self, model: Model) -> None:
+        self._data = b"".join(encode(model))
+
+    def __call__(self) -> "Shipment":
+        return self
+
+    def model(self) -> Model:
+        return {name: read_only(array) for name, array in decode(self._data).items()}
+
+
+class Order:
+    def __init__(self, client: SimulatedClient, plan: Plan) -> None:
+        self.index, self.state, self.plan = client.index, client.state, plan
+
+
+@dataclass
+class Batch:
+    """By client. Of the updates that are `Summed`, one holds the sums of all."""
+
+    updates: dict[int, Update] = field(default_factory=dict)
+    states: dict[int, dict[str, Array]] = field(default_factory=dict)
+
+
+class _Parts(threading.local):
+    """Those of the last run that this thread worked for."""
+
+    name = ""
+
+    def of(self, blueprint: Blueprint) -> "_Parts":
+        if self.name != blueprint.name:
+            self._container, self._aggregator = blueprint.container(), None
+            self.task, self.name = self._container.task(), blueprint.name
+        return self
+
+    def aggregator(self, model: Model) -> "Aggregator":
+        aggregator: Aggregator = self._aggregator or self._container.aggregator(
+            model, buffers=self.task.buffers
+        )
+        self._aggregator = aggregator  # type: ignore[assignment]
+        aggregator.discard()
+        return aggregator
+
+
+_parts = _Parts()
+
+
+def train(blueprint: Blueprint, orders: list[Order], may_sum: bool, shipment: Shipment) -> Batch:
+    parts, settings, model, batch = _parts.of(blueprint), blueprint.settings, shipment.model(), Batch()
+    aggregator = parts.aggregator(model) if may_sum else None
+    for order in map(deepcopy, orders):  # the arguments stay as they were, in case it runs again
+        update = Training(
+            SimulatedClient(parts.task, settings, order.index, order.state), model, order.plan
+        ).run()
+        update = replace(update, metrics=finite_metrics(update.metrics))
+        # One that the job would refuse travels whole, and is refused there.
+        with suppress(TensorError, TypeError):
+            if aggregator and update.weight <= settings.rounds.max_weight:
+                aggregator.add(update.model, update.weight)
+                update = replace(update, model=Summed())
+        batch.updates[order.index] = update if isinstance(update.model, Summed) else deepcopy(update)
+        batch.states[order.index] = deepcopy(order.state)
+    return _with_sums(batch, aggregator) if aggregator else batch
+
+
+def merge(blueprint: Blueprint, shipment: Shipment, *batches: Batch) -> Batch:
+    aggregator, merged = _parts.of(blueprint).aggregator(shipment.model()), Batch()
+    for batch in batches:
+        merged.states |= batch.states
+        for index, update in batch.updates.items():
+            if isinstance(update.model, Summed):
+                aggregator.add(update.model, update.weight)
+                update = replace(update, model=Summed())
+            merged.updates[index] = update
+    return _with_sums(merged, aggregator)
+
+
+def _with_sums(batch: Batch, aggregator: "Aggregator") -> Batch:
+    if summed := [index for index, update in batch.updates.items() if isinstance(update.model, Summed)]:
+        batch.updates[summed[0]] = replace(batch.updates[summed[0]], model=aggregator.sums())
+    return batch

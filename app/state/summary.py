@@ -1,0 +1,63 @@
+"""What a state folder tells about its job besides the commits: its settings, wiring and running totals."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+logger = logging.getLogger("kernelyard")
+
+Totals = dict[str, dict[str, float]]
+
+_SECONDS_APART = 10
+
+
+class Summary(BaseModel):
+    """The settings and the wiring are those of the last start. The totals are over all starts."""
+
+    settings: dict[str, Any] = {}
+    wiring: dict[str, dict[str, Any]] = {}
+    costs: Totals = {}
+    client_costs: Totals = {}
+    tables: Totals = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> "Summary":
+        """An empty one if it is absent or damaged, since no job depends on it."""
+        try:
+            return cls.model_validate_json((folder / "summary.json").read_bytes())
+        except (OSError, ValidationError):
+            return cls()
+
+
+class SummaryWriter:
+    def __init__(self, folder: Path, description: dict[str, Any]) -> None:
+        self._folder, self._description, self._earlier = folder, description, Summary.read(folder)
+        self._written = -float("inf")
+
+    @property
+    def due(self) -> bool:
+        """It grows with the clients, so it is not worth writing at every quick commit."""
+        return time.monotonic() - self._written >= _SECONDS_APART
+
+    def write(self, **totals: Totals) -> None:
+        """The totals are those since this start."""
+        sums = {name: _added(getattr(self._earlier, name), rows) for name, rows in totals.items()}
+        draft, self._written = self._folder / "summary.draft", time.monotonic()
+        try:
+            draft.write_bytes(to_json(self._description | sums, fallback=str))
+            draft.replace(self._folder / "summary.json")
+        except OSError as error:
+            logger.error("can't write the summary in %s: %s", self._folder, error)
+
+
+def _added(earlier: Totals, rows: Totals) -> Totals:
+    sums = earlier | rows
+    for name in earlier.keys() & rows.keys():
+        sums[name] = {
+            kind: earlier[name].get(kind, 0) + rows[name].get(kind, 0) for kind in earlier[name] | rows[name]
+        }
+    return sums

@@ -1,0 +1,64 @@
+import json
+
+import numpy as np
+import pytest
+
+import kernelyard as ky
+
+PROGRAM = """
+import json, sys
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, kernelyard as ky
+from flwr.client import NumPyClient
+from flwr.server.strategy.aggregate import aggregate
+
+class Silent(NumPyClient):
+    def __init__(self, examples):
+        self.examples = examples
+
+    def get_parameters(self, config):
+        return [np.full(size, size, ("float32", "float64")[size % 2]) for size in range(12)]
+
+    def fit(self, parameters, config):
+        return [p * config["rate"] + self.examples for p in parameters], self.examples, {"n": 1, "note": "text"}
+
+class Judge(Silent):
+    def evaluate(self, parameters, config):
+        return float(parameters[1][0]), 5, {"raw": b"bytes"}
+
+clients = [Silent(1), Judge(3)]
+adapters = list(map(ky.FlowerClient, clients))
+with ThreadPoolExecutor() as pool:
+    final, _ = pool.map(lambda a: ky.Client(sys.argv[1]).run(a.train, a.evaluate), adapters)
+theirs = clients[0].get_parameters({})
+for _ in range(2):
+    theirs = aggregate([client.fit(theirs, {"rate": 0.5})[:2] for client in clients])
+print(json.dumps([[array.tolist() for array in side] for side in (adapters[0].parameters(final), theirs)]))
+"""
+
+
+def test_a_real_numpy_client_takes_part_unchanged_and_gets_flowers_result(root, served, shell):
+    if not (python := root / ".venv-flower/bin/python").exists():
+        pytest.skip("needs `make .venv-flower/.installed`")
+    model = {str(size): np.full(size, size, ("float32", "float64")[size % 2]) for size in range(12)}
+    job = {"iterations": 2, "plan": {"rate": 0.5}}
+    service = served(model, job=job, rounds={"clients": 2}, server={"auth": "none"})
+    done = shell(
+        python, "-c", PROGRAM, service.url, FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1"
+    )
+    ours, theirs = json.loads(done.stdout)
+    assert ours == theirs
+    assert (service.status()["metrics"], service.status()["evaluation"]["metrics"]) == ({"n": 1}, {"loss": 4})
+
+
+def test_names_follow_flowers_order_and_a_misfit_is_explained():
+    class Client:
+        def get_parameters(self, config):
+            return [np.zeros(1), np.ones(1)]
+
+    adapter = ky.FlowerClient(Client(), ["z", "a"])
+    assert adapter.parameters(dict(sorted(adapter.model().items()))) == [0, 1]
+    with pytest.raises(ky.KernelyardError, match="give FlowerClient their names"):
+        ky.FlowerClient(Client()).parameters(adapter.model())
+    with pytest.raises(ky.KernelyardError, match="2 arrays for 1 names"):
+        ky.FlowerClient(Client(), ["z"]).model()

@@ -1,0 +1,179 @@
+import copy
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kernelyard as ky
+from kernelyard.app.testing import Federation
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+class Block(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        stride = after // before
+        first = nn.Conv2d(before, after, 3, stride, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()
+        self.path = nn.Sequential(*first, nn.Conv2d(after, after, 3, 1, 1, bias=False), nn.BatchNorm2d(after))
+        down = nn.Conv2d(before, after, 1, stride, bias=False), nn.BatchNorm2d(after)
+        self.skip = nn.Sequential(*down[: 2 * (stride > 1)])
+
+    def forward(self, x):
+        return (self.path(x) + self.skip(x)).relu()
+
+
+def resnet18():
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    stem = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    network = nn.Sequential(*stem, *map(Block, widths, widths[1:]), *head)
+    assert sum(p.numel() for p in network.parameters()) == 11_689_512  # as in torchvision
+    return network, lambda: torch.randn(4, 3, 32, 32)
+
+
+def transformer():
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    network = nn.Sequential(nn.Embedding(50, 16), layers, nn.Linear(16, 50, bias=False)).bfloat16()
+    network[2].weight = network[0].weight
+    return network, lambda: torch.randint(50, (4, 7))
+
+
+@pytest.mark.parametrize("make", [resnet18, transformer])
+def test_a_served_iteration_is_the_weighted_mean_of_the_state_dicts_and_loads_strictly(served, make):
+    (network, batch), examples = make(), {"a": 1, "b": 3}
+    modules = {name: copy.deepcopy(network) for name in examples}
+
+    def take_part(name):
+        def fit(module, plan):
+            optimizer = torch.optim.SGD(module.parameters(), 0.1)
+            for _ in range(examples[name] + 2):
+                (loss := module(batch()).float().square().mean()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            return examples[name], {"loss": loss}
+
+        return ky.Client(service.url, name).run(ky.TorchModel(modules[name]).trainer(fit))
+
+    sections = {"job": {"iterations": 1}, "rounds": {"clients": 2}, "server": {"auth": "none"}}
+    service = served((adapter := ky.TorchModel(network)).model(), **sections)
+    with ThreadPoolExecutor() as pool:
+        final, _ = pool.map(take_part, examples)
+    (fresh := make()[0]).load_state_dict(adapter.state_dict(final), strict=True)
+    a, b = (module.state_dict() for module in modules.values())
+    assert len(final) == len(a) - (make is transformer)
+    for name, tensor in fresh.state_dict().items():
+        mean = (a[name].double() + 3 * b[name].double()) / 4
+        torch.testing.assert_close(
+            tensor, (mean if tensor.is_floating_point() else mean.round()).to(tensor.dtype)
+        )
+    assert not torch.equal(*(next(module.parameters()) for module in (fresh, network)))
+
+
+def test_a_model_shares_the_modules_memory_and_names_its_buffers():
+    module = nn.Linear(2, 2).bfloat16()
+    module.register_buffer("scale", torch.ones(()))
+    model = (adapter := ky.TorchModel(module)).model()
+    assert (model["weight"].dtype, model["weight"].ctypes.data) == ("bfloat16", module.weight.data_ptr())
+    assert (adapter.buffers, model["scale"].shape) == (["scale"], ())
+    with pytest.raises(ky.KernelyardError, match="'weight' is float32, not bfloat16"):
+        adapter.load(model | {"weight": np.ones((2, 2), "float32")})
+
+
+class LowRank(ky.TorchTask):
+    trainable_only = True
+
+    def module(self):
+        return nn.Sequential(
+            nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).requires_grad_(False), nn.Linear(3, 1)
+        )
+
+    def fit(self, module, plan, share):
+        optimizer, x = torch.optim.SGD(module[1].parameters(), 0.1), torch.randn(9, 3)
+        (module(x) - 1).square().mean().backward()
+        if not plan.gradients:
+            optimizer.step()
+        return len(x)
+
+    def test(self, module):
+        return {"output": module(torch.ones(1, 3)).item()}
+
+
+def run(build, folder, iterations, **sections):
+    container = build(job={"iterations": iterations, "state_dir": folder}, **sections)
+    container.task.override(LowRank())
+    return container.simulation().run()
+
+
+def test_only_the_trainable_part_travels_and_a_resumed_run_is_the_same(build, tmp_path):
+    before, whole = torch.get_rng_state(), run(build, tmp_path / "a", 4)
+    assert torch.equal(before, torch.get_rng_state())
+    assert list(LowRank().first_model(np.random.default_rng())) == ["1.weight", "1.bias"]
+    run(build, tmp_path / "b", 2)
+    resumed = run(build, tmp_path / "b", 4)
+    assert (resumed.metrics, resumed.model.read_bytes()) == (whole.metrics, whole.model.read_bytes())
+    server = run(build, tmp_path / "c", 4, protocol="parameter_server", optimizer={"kind": "sgd", "lr": 0.1})
+    assert server.metrics == pytest.approx(whole.metrics, abs=1e-5)
+
+
+def bowl(centre, curvature, optimizer=torch.optim.SGD, steps=10, **options):
+    def fit(module, plan):
+        stepper = optimizer(module.parameters(), lr=0.02, **options)
+        for _ in range(steps):
+            stepper.zero_grad()
+            (curvature / 2 * (module.weight - centre) ** 2).sum().backward()
+            stepper.step()
+        return 1
+
+    return ky.TorchModel(nn.Linear(1, 1, bias=False).double()).trainer(fit)
+
+
+def settle(build, clients, iterations=1, **sections):
+    container = build(rounds={"clients": len(clients)}, job={"iterations": iterations}, **sections)
+    with Federation(container, {"weight": np.zeros((1, 1))}) as federation:
+        for _ in range(iterations):
+            federation.iterate(dict(zip("ab", clients, strict=False)))
+        return federation.model["weight"].item()
+
+
+def test_fedprox_pulls_an_unchanged_loop_to_the_minimum_of_the_proximal_loss(build):
+    assert settle(build, [bowl(8, 3, steps=300)], correction={"kind": "fedprox", "mu": 1}) == pytest.approx(6)
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.7}, {"momentum": 0.7, "nesterov": True}])
+def test_scaffold_finds_the_joint_minimum_that_fedavg_drifts_from(build, options):
+    clients = [bowl(0, 1, **options), bowl(10, 9, **options)]
+    assert settle(build, clients, 60, correction="scaffold") == pytest.approx(9, abs=1e-3)
+    assert settle(build, clients, 60) < 8.5
+
+
+@pytest.mark.parametrize(
+    ("client", "message"),
+    [
+        (bowl(1, 1, torch.optim.Adam), "needs torch.optim.SGD"),
+        (bowl(1, 1, steps=0), "none was taken"),
+        (ky.TorchModel(nn.Linear(1, 1, bias=False).double()).trainer(lambda *_: 0.25), "number of examples"),
+    ],
+)
+def test_training_that_would_give_a_wrong_result_is_refused(build, client, message):
+    with pytest.raises(ky.KernelyardError, match=message):
+        settle(build, [client], correction="scaffold")
+
+
+@pytest.mark.skipif(
+    not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs dataset-fashion-mnist"
+)
+def test_the_fashion_example_learns(shell, root):
+    files = [root / "docs/examples/fashion" / name for name in ("iid.yaml", "dirichlet.yaml")]
+    changes = (
+        "job.iterations=1",
+        "job.plan.epochs=3",
+        "job.state_dir=state",
+        "rounds.clients=1",
+        "simulation.population=8",
+    )
+    done = shell("kernelyard", "run", *files, *(f"--set={change}" for change in changes), "--json")
+    assert json.loads(done.stdout)["metrics"]["accuracy"] > 0.25

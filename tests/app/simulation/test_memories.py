@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+import kernelyard as ky
+from kernelyard.app.simulation.memories import Memories
+
+
+@pytest.mark.parametrize("feature", ["correction=none", "correction=scaffold", "compression=top_k"])
+def test_a_run_that_fails_halfway_resumes_to_the_same_bytes(outcome, tmp_path, feature):
+    common = feature, "job.iterations=9", "simulation.population=14", "simulation.dropout=0.2"
+    for stop in 2, 5:
+        outcome(*common, "job.state_dir=state", f"job.iterations={stop}")
+        with pytest.raises(ky.KernelyardError, match="no data"):
+            outcome(
+                *common,
+                "job.state_dir=state",
+                "simulation.dropout=0",
+                "rounds.clients=14",
+                "job.plan.raises=7",
+            )
+    np.testing.assert_equal(outcome(*common, "job.state_dir=state"), outcome(*common))
+    assert len(list((tmp_path / "state/clients").iterdir())) < 9
+
+
+def test_state_that_was_written_for_a_commit_that_never_came_is_dropped(tmp_path):
+    memories = Memories(tmp_path, 0)
+    memories.lend("a")["x"] = memories.lend("b")["x/y"] = 1
+    memories.save(1)
+    memories.committed(1, set())
+    memories.lend("a").clear()
+    memories.save(2)
+    assert [[Memories(tmp_path, last).lend(owner) for owner in "ab"] for last in (2, 1)] == [
+        [{}, {"x/y": 1}],
+        [{"x": 1}, {"x/y": 1}],
+    ]
+    memories.lend("a")["x"] = object()
+    with pytest.raises(ky.KernelyardError, match="only arrays and numbers"):
+        memories.save(2)
