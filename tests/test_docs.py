@@ -20,6 +20,8 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.M | re.S)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run_and_the_links_lead_somewhere(page, write, shell):
     program = []
+    if page.name == "pytorch.md":
+        pytest.importorskip("torch")
     for language, title, code in BLOCK.findall(page.read_text()):
         if title:
             write(title, code)
@@ -39,3 +41,8 @@ def test_the_settings_reference_is_current():
     assert runpy.run_path(ROOT / "docs/reference.py")["page"]() == (ROOT / "docs/settings.md").read_text(), (
         "run `make docs`"
     )
+
+
+@pytest.mark.parametrize("settings", re.findall(r"\| `([^`]+: [^`]+)` \|$", (ROOT / "docs/flower.md").read_text(), re.M))
+def test_each_flower_strategy_has_sound_settings(settings, write):
+    assert ky.load_settings(write("job.yaml", settings)) != ky.Settings()
