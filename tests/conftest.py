@@ -169,3 +169,19 @@ def redis_server(spawn, until):
         return client
 
     return start
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A Dask cluster such as a user brings, with the `setting` that joins it."""
+    distributed = pytest.importorskip("distributed")
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "scheduler_port": 0, "dashboard_address": None}
+    quiet = {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}, "silence_logs": 50}
+    with (
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=1, processes=True, **loopback, **quiet
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        client.setting = f"simulation.executor={{kind: dask, address: '{cluster.scheduler_address}'}}"
+        yield client

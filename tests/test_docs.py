@@ -43,6 +43,8 @@ def test_the_settings_reference_is_current():
     )
 
 
-@pytest.mark.parametrize("settings", re.findall(r"\| `([^`]+: [^`]+)` \|$", (ROOT / "docs/flower.md").read_text(), re.M))
+@pytest.mark.parametrize(
+    "settings", re.findall(r"\| `([^`]+: [^`]+)` \|$", (ROOT / "docs/flower.md").read_text(), re.M)
+)
 def test_each_flower_strategy_has_sound_settings(settings, write):
     assert ky.load_settings(write("job.yaml", settings)) != ky.Settings()

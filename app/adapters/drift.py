@@ -1,5 +1,6 @@
 """FedProx and SCAFFOLD inside a training loop that knows of neither: they act at each optimizer step."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,14 +27,17 @@ class Drift:
             for name, tensor in trained.items()
             if name in corrections
         }
-        self._steps, self._velocity, self._reach = 0, 0.0, 0.0
+        self._stepped, self._velocities, self._reaches = False, dict[Any, float](), dict[Any, float]()
 
     def step_size(self, examples: float) -> float:
-        if examples and not self._steps:
+        if examples and not self._stepped:
             raise TaskError(
                 "FedProx and SCAFFOLD act at the steps of a torch.optim optimizer, and none was taken"
             )
-        return self._reach
+        reach = max(self._reaches.values(), default=0.0)
+        if not all(math.isclose(other, reach) for other in self._reaches.values()):
+            raise TaskError("SCAFFOLD reads gradients off the steps, so all parameters need the same rates")
+        return reach
 
     def before_step(self, optimizer: Any, closure: Any) -> None:
         ours = self._first or self._corrections
@@ -47,7 +51,7 @@ class Drift:
             )
         if self._corrections:
             self._measure(optimizer, groups)
-        self._steps += 1
+        self._stepped = True
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer under a GradScaler divides by it
         for weight in (p for group in groups for p in group["params"] if p in ours and p.grad is not None):
             term = (
@@ -57,15 +61,18 @@ class Drift:
 
     def _measure(self, optimizer: Any, groups: list[dict[str, Any]]) -> None:
         """How far a constant gradient of 1 would have moved a weight, momentum included."""
-        names = "lr", "momentum", "dampening", "nesterov"
-        paces = {tuple(float(group.get(name, 0)) for name in names) for group in groups}
-        if not isinstance(optimizer, torch.optim.SGD) or len(paces) > 1:
-            raise TaskError(
-                "SCAFFOLD reads gradients off the steps, so it needs torch.optim.SGD with one rate"
-            )
-        rate, momentum, dampening, nesterov = paces.pop()
-        self._velocity = momentum * self._velocity + 1 - dampening if self._steps and momentum else 1.0
-        self._reach += rate * (1 + momentum * self._velocity if nesterov else self._velocity)
+        if not isinstance(optimizer, torch.optim.SGD):
+            raise TaskError("SCAFFOLD reads gradients off the steps, so it needs torch.optim.SGD")
+        for group in groups:
+            momentum, first = group["momentum"], group["params"][0]
+            carried = momentum and any(optimizer.state.get(weight) for weight in group["params"])
+            if carried and first not in self._velocities:
+                raise TaskError("under SCAFFOLD, make the optimizer anew in each fit: its momentum is stale")
+            velocity = momentum * self._velocities[first] + 1 - group["dampening"] if carried else 1.0
+            self._velocities[first] = velocity
+            step = float(group["lr"]) * (1 + momentum * velocity if group["nesterov"] else velocity)
+            for weight in filter(self._corrections.__contains__, group["params"]):
+                self._reaches[weight] = self._reaches.get(weight, 0.0) + step
 
 
 _active: ContextVar[Drift | None] = ContextVar("drift", default=None)

@@ -13,7 +13,10 @@ class FlowerClient:
     """Flower's lists of arrays go by `names`, or else by position: `0`, `1` and so on. The plan is the config."""
 
     def __init__(self, client: Any, names: Sequence[str] | None = None) -> None:
-        self._client, self._names = client, names and list(names)
+        self._client = getattr(client, "numpy_client", client)  # which undoes `to_client()`
+        self._names = names and list(names)
+        if names and len(set(names)) < len(names):
+            raise TensorError("some of the names for the Flower client's arrays are repeated")
 
     def model(self) -> dict[str, Array]:
         """The client's own parameters, as a first model."""

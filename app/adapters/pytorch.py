@@ -31,8 +31,10 @@ class TorchModel:
     def __init__(self, module: Any, trainable_only: bool = False) -> None:
         self.module, self._ties, firsts = module, dict[str, str](), dict[object, str]()
         for name, tensor in self._state().items():
+            if torch.nn.parameter.is_lazy(tensor):
+                raise TensorError(f"tensor {name!r} has no shape yet: call the lazy module once first")
             place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else id(tensor)
-            if tensor.requires_grad or not trainable_only:
+            if tensor.requires_grad or not (trainable_only or _is_constant(tensor)):
                 self._ties[name] = firsts.setdefault(place, name)
         self._names = list(firsts.values())
         self._signature = Signature([_spec(name, tensor) for name, tensor in self._tensors().items()])
@@ -52,17 +54,22 @@ class TorchModel:
         return dict(self.module.state_dict()) | {name: tensors[first] for name, first in self._ties.items()}
 
     def load(self, model: Model) -> None:
-        """Copy a model into the module."""
-        given = self._from(model)
+        """Copy a model into the module. It is in training mode meanwhile, where LoRA layers are unmerged."""
+        given, evaluating = self._from(model), not self.module.training
+        if evaluating:
+            self.module.train()
         for name, tensor in self._tensors().items():
             tensor.detach().copy_(given[name])
+        if evaluating:
+            self.module.eval()
 
     def trainer(self, fit: Callable[[Any, Plan], Fitted]) -> Train:
         """For `Client.run`. `fit(module, plan)` trains, and returns the number of examples."""
 
         def train(model: dict[str, Array], plan: Plan) -> Update:
+            self.module.train()
+            self.module.zero_grad()
             self.load(model)
-            self.module.train().zero_grad()
             with corrected(self._tensors(), plan) as drift:
                 weight, metrics = _fitted(fit(self.module, plan))
             for name, tensor in self._tensors().items():  # into the given arrays, so nothing is allocated
@@ -79,8 +86,9 @@ class TorchModel:
 
         def evaluate(model: dict[str, Array], plan: Plan) -> Any:
             self.load(model)
+            self.module.eval()
             with torch.no_grad():
-                return test(self.module.eval(), plan)
+                return test(self.module, plan)
 
         return evaluate
 
@@ -121,6 +129,7 @@ class TorchTask(Task):
         with _seeded(0):
             adapter = TorchModel(self.module(), self.trainable_only)
         self._statistics = {name: buffer.clone() for name, buffer in adapter.module.named_buffers()}
+        self._trainable = {weight: weight.requires_grad for weight in adapter.module.parameters()}
         return adapter
 
     @property
@@ -141,13 +150,17 @@ class TorchTask(Task):
         return self.train(model, plan, share)
 
     def evaluate(self, model: dict[str, Array]) -> Any:
-        return self._borrowed().evaluator(lambda module, plan: self.test(module))(model, Plan())
+        evaluate = self._borrowed().evaluator(lambda module, plan: self.test(module))
+        with _seeded(0):
+            return evaluate(model, Plan())
 
     def _borrowed(self) -> TorchModel:
-        """Buffers that aren't federated must not carry one client's data to the next."""
+        """As it was made, so that nothing which isn't federated passes from one client to the next."""
         for name, buffer in self.adapter.module.named_buffers():
             if name in self._statistics and buffer.shape == self._statistics[name].shape:
                 buffer.detach().copy_(self._statistics[name])
+        for weight, trainable in self._trainable.items():
+            weight.requires_grad_(trainable)
         return self.adapter
 
 
@@ -163,6 +176,11 @@ def _fitted(result: Any) -> tuple[float, Mapping[str, float]]:
     if not (isinstance(weight, int | np.integer) and isinstance(metrics, Mapping)):
         raise TaskError(f"fit should return the number of examples, or that and metrics, not {result!r:.100}")
     return int(weight), {name: v.detach() if torch.is_tensor(v) else v for name, v in metrics.items()}
+
+
+def _is_constant(tensor: Any) -> bool:
+    """A buffer that no mean could be taken of, such as a causal mask or a table of rotations."""
+    return not isinstance(tensor, torch.nn.Parameter) and (tensor.is_complex() or not tensor.isfinite().all())
 
 
 def _spec(name: str, tensor: Any) -> TensorSpec:

@@ -70,13 +70,13 @@ class Aggregator:
 
     def add(self, update: Model, weight: float = 1.0) -> None:
         """Count an update, or raise a `TensorError` and leave no trace."""
-        if not isinstance(update, Summed):
-            return self.add_all([(update, weight)])
-        with self._lock:
-            self._total_weight += _checked(weight)
-            for tally in self._tallies:
-                tally.merge(update, _checked(weight))
-        return None
+        if isinstance(update, Summed):
+            with self._lock:
+                self._total_weight += (weight := _checked(weight))
+                for tally in self._tallies:
+                    tally.merge(update, weight)
+        else:
+            self.add_all([(update, weight)])
 
     @property
     def linear(self) -> bool:

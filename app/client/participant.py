@@ -5,8 +5,6 @@ from collections.abc import Generator, Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from ...config.options import validate
 from ..errors import ProtocolError, SettingsError, TaskError, ignoring
 from ..privacy.gaussian import Privatiser
@@ -66,8 +64,8 @@ class Participant:
     ) -> None:
         self._train, self._evaluate, self._identities = train, evaluate, identities
         self._protocol = protocol or (identities and "secure")
-        self._memory = {} if memory is None else memory
-        self._stages = {name: stage(self._memory) for name, stage in STAGES.items()}
+        memory = {} if memory is None else memory
+        self._stages = {name: stage(memory) for name, stage in STAGES.items()}
         self._trained: Trained | None = None
         self._unmasked: tuple[str, int] | None = None
 
@@ -86,7 +84,7 @@ class Participant:
             return
         with ignoring("late", "unselected", "finished"):
             if not (self._trained and self._trained[:2] == (key, _stage_terms(assignment))):
-                self._forget(assignment)
+                self._trained = None  # so that two updates are never held at once
                 self._trained = yield from self._update(assignment)
             if self._trained:
                 yield from self._report(self._trained, assignment)
@@ -96,13 +94,6 @@ class Participant:
         if "privacy" not in assignment.terms:
             yield from evaluation(self._evaluate, model, iteration, plan_of(assignment))
 
-    def _forget(self, assignment: Assignment) -> None:
-        """Drop the last update, and tell the stages if it made it into a commit."""
-        if self._memory.pop("trained_for", -1) == assignment.counted:
-            for stage in self._stages.values():
-                stage.committed()
-        self._trained = None
-
     def _update(self, assignment: Assignment) -> Steps[Trained | None]:
         stages = [(self._stages[name], assignment.terms[name]) for name in STAGES if name in assignment.terms]
         committed, plan = (yield GetPackage() if stages else GetModel()), plan_of(assignment)
@@ -110,7 +101,7 @@ class Participant:
             return None
         base = dict(committed.tensors)
         for stage, terms in stages:
-            base = stage.receive(base, plan, terms)
+            base = stage.receive(base, plan, terms | {"counted": assignment.counted})
         yield from self.evaluation(base, committed.iteration, assignment)
         if assignment.terms:  # they need the base afterwards
             base = {name: read_only(array.view()) for name, array in base.items()}
@@ -120,7 +111,6 @@ class Participant:
             Signature(specs_of(base)).checked(update.model)
         for stage, terms in reversed(stages):
             update = stage.send(update, base, terms)
-            self._memory["trained_for"] = np.array(assignment.iteration)
         return Trained(
             (assignment.job, assignment.iteration),
             _stage_terms(assignment),

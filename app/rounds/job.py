@@ -115,6 +115,7 @@ class Job:
             self.evaluations = Evaluations(self.store, self.commit.iteration)
             stack.callback(self.evaluations.record)
             self._summary = SummaryWriter(self.store.folder, self._description()) if self.store else None
+            self._resumed_from = self.commit.iteration
             self._summarise()
             stack.callback(self._summarise)
             self._resources = stack.pop_all()
@@ -279,7 +280,8 @@ class Job:
         return commit
 
     def _summarise(self) -> None:
-        if self._summary:
+        """A start that has added no commit leaves the summary of those that did."""
+        if self._summary and not 0 < self._resumed_from == self.commit.iteration:
             costs, client_costs = self.ledger.by_kernel(), self.ledger.by_client()
             self._summary.write(costs=costs, client_costs=client_costs, tables=self.status()["tables"])
 

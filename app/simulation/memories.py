@@ -1,68 +1,71 @@
 """What a simulation's clients remember from one iteration to the next."""
 
 from collections import defaultdict
+from collections.abc import Container
 from pathlib import Path
 
-from ..errors import TaskError, TensorError
 from ..state.durable import explained, sync_folder, write_file
 from ..tensors.files import read_model
 from ..tensors.model import Array, as_model
 from ..tensors.wire import encode
 
 Memory = dict[str, Array]
+Owner = tuple[str, str]
 
 
 class Memories:
-    """Arrays that clients keep, by owner. Those in use are stored before each commit, so a job resumes exactly."""
+    """Each client's, by part. Those in use are stored before each commit, so that a job resumes exactly."""
 
     def __init__(self, folder: Path, iteration: int) -> None:
-        self._folder, self._kept, self._lent = folder, dict[str, Memory](), dict[str, Memory]()
-        self._saved_at: dict[str, int] = {}
+        self._folder, self._kept, self._lent = folder, dict[Owner, Memory](), dict[Owner, Memory]()
+        self._saved_at: dict[Owner, int] = {}
         with explained(f"read the clients' state in {folder}"):
             for number, path in self._files():
                 if number > iteration:  # its commit never came
                     path.unlink()
-                    continue
-                stored: dict[str, Memory] = defaultdict(dict)
-                for key, array in read_model(path).items():
-                    owner, slash, name = key.partition("/")
-                    stored[owner] |= {name: array} if slash else {}
-                self._kept |= stored
-                self._saved_at |= dict.fromkeys(stored, number)
+                else:
+                    self._keep(_nested(read_model(path)), number)
 
-    def lend(self, owner: str) -> Memory:
-        return self._lent.setdefault(owner, self._kept.get(owner, {}))
+    def lend(self, client: str, part: str) -> Memory:
+        return self._lent.setdefault((client, part), self._kept.get((client, part), {}))
 
     def save(self, iteration: int) -> None:
-        needed = {*self._saved_at.values()}
-        used = {owner: memory for owner, memory in self._lent.items() if memory or owner in self._kept}
-        if used:
+        if used := self._used():
+            needed = {*self._saved_at.values(), iteration}
             with explained(f"write the clients' state to {self._folder}"):
                 self._folder.mkdir(exist_ok=True)
                 write_file(self._folder / f"{iteration:06}.safetensors", encode(_flat(used)))
                 sync_folder(self._folder)
-                for path in (path for number, path in self._files() if number not in {*needed, iteration}):
+                for path in (path for number, path in self._files() if number not in needed):
                     path.unlink()
 
-    def committed(self, iteration: int, busy: set[str]) -> None:
+    def committed(self, iteration: int, busy: Container[str]) -> None:
         """Take back what was lent, except from those who are `busy` with a turn."""
-        used = {owner: memory for owner, memory in self._lent.items() if memory or owner in self._kept}
-        self._kept |= used
-        self._saved_at |= dict.fromkeys(used, iteration)
-        self._lent = {
-            owner: memory for owner, memory in self._lent.items() if owner.partition(":")[0] in busy
-        }
+        self._keep(self._used(), iteration)
+        self._lent = {owner: memory for owner, memory in self._lent.items() if owner[0] in busy}
+
+    def _used(self) -> dict[Owner, Memory]:
+        return {owner: memory for owner, memory in self._lent.items() if memory or owner in self._kept}
+
+    def _keep(self, memories: dict[Owner, Memory], iteration: int) -> None:
+        self._kept |= memories
+        self._saved_at |= dict.fromkeys(memories, iteration)
 
     def _files(self) -> list[tuple[int, Path]]:
         return sorted((int(path.stem), path) for path in self._folder.glob("[0-9]*.safetensors"))
 
 
-def _flat(memories: dict[str, Memory]) -> Memory:
-    """An owner's bare name stands in the file too, so that a memory that was emptied stays empty."""
-    try:
-        arrays = {
-            f"{owner}/{name}": a for owner, memory in memories.items() for name, a in as_model(memory).items()
-        }
-    except TensorError as error:
-        raise TaskError(f"share.state can hold only arrays and numbers: {error}") from None
-    return arrays | as_model(dict.fromkeys(memories, ()))
+def _flat(memories: dict[Owner, Memory]) -> Memory:
+    """As `client/part/name`. The bare `client/part` is there too, so that an emptied memory stays empty."""
+    arrays = {
+        "/".join((*owner, name)): array for owner in memories for name, array in memories[owner].items()
+    }
+    return as_model(arrays | dict.fromkeys(map("/".join, memories), ()))
+
+
+def _nested(arrays: Memory) -> dict[Owner, Memory]:
+    memories: dict[Owner, Memory] = defaultdict(dict)
+    for key, array in arrays.items():
+        client, part, *name = key.split("/", 2)
+        memories[client, part] |= dict.fromkeys(name, array)
+    return memories

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -73,6 +73,7 @@ class Simulation:
             executor,
             blueprints,
         )
+        self._as_built = _plain_attributes(task)
         self._indices = {f"client-{index}": index for index in range(settings.population)}
 
     def run(
@@ -87,7 +88,7 @@ class Simulation:
         job = self._jobs(
             self.first_model, state_dir=self.state_dir, buffers=buffers, roster=roster, clock=clock
         )
-        with job, self._executor.opened(self._blueprints):
+        with job, self._executor.opened(partial(self._blueprint, _plain_attributes(self.task))):
             dispatcher, start = self._dispatchers(job), job.commit.iteration
             self._memories = Memories(self.state_dir / "clients", start)
             self.task.tables, job.evaluator, job.before_commit = job.tables, "evaluator", self._memories.save
@@ -108,12 +109,16 @@ class Simulation:
                 costs.by_client(),
             )
 
+    def _blueprint(self, attributes: dict[str, object]) -> Blueprint:
+        changed = {f"task.{name}": value for name, value in attributes.items() - self._as_built.items()}
+        return replace(blueprint := self._blueprints(), outline={**blueprint.outline, **changed})
+
     def _iterate(self, job: Job, cohort: Cohort) -> int:
         self._participants: dict[str, Participant] = {}
-        state = self._memories.lend("worker:task")
+        state = self._memories.lend("worker", "task")
         worker = trainer(self.task, 0, len(self._indices), self.settings.job.seed, state, refine=True)
         commit = cohort.iterate(partial(self._participant, job), worker, self._seconds)
-        self._memories.committed(commit.iteration, busy=set(cohort.turns))
+        self._memories.committed(commit.iteration, busy=cohort.turns)
         return commit.iteration
 
     def _participant(self, job: Job, client: str) -> Participant | None:
@@ -126,12 +131,12 @@ class Simulation:
         ):
             return None
         train = SimulatedClient(
-            self.task, self.settings, self._indices[client], self._memories.lend(f"{client}:task")
+            self.task, self.settings, self._indices[client], self._memories.lend(client, "task")
         )
         if not (job.stages.terms() or job.protocol.attempt.masked):
             return Participant(train)
         # These must send the same update if the iteration is tried again, so they keep it until the commit.
-        participant = Participant(train, memory=self._memories.lend(f"{client}:stages"))
+        participant = Participant(train, memory=self._memories.lend(client, "stages"))
         return self._participants.setdefault(client, participant)
 
     def _seconds(self, client: str) -> float:
@@ -145,6 +150,13 @@ class Simulation:
         steps = evaluation(evaluator(self.task), job.commit.model, job.commit.iteration, Plan())
         Turn(dispatcher, "evaluator", steps).proceed()
         return job.evaluations.current.means | job.commit.record.spent
+
+
+def _plain_attributes(task: Task) -> dict[str, object]:
+    """Those that a user might set by hand."""
+    plain = (int, float, str, Path)
+    public = {name: v for name, v in vars(task).items() if isinstance(v, plain) and not name.startswith("_")}
+    return {"__class__": type(task), **public}
 
 
 def _new_folder(parent: Path, name: str) -> Path:

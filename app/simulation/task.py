@@ -15,8 +15,8 @@ import numpy as np
 
 from ...config.options import Configurable
 from ..client.training import Plan, Train, Update
-from ..errors import KernelyardError, TaskError, cause
-from ..tensors.model import Array, Model
+from ..errors import KernelyardError, TaskError, TensorError, cause
+from ..tensors.model import Array, Model, as_model, writable_copy
 
 _NOT_THEIRS = str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 
@@ -30,7 +30,7 @@ class Share:
     seed: int
     iteration: int
     state: dict[str, Any] = field(default_factory=dict)
-    """Arrays that this client keeps from one iteration to the next."""
+    """NumPy arrays that this client keeps from one iteration to the next."""
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -78,7 +78,12 @@ def trainer(
     def train(model: dict[str, Array], plan: Plan) -> Update:
         method = task.refine if refine else task.gradient if plan.gradients else task.train
         with blamed(f"{type(task).__name__}.{method.__name__}"):
-            return method(model, plan, Share(index, count, seed, plan.iteration, state))
+            update = method(model, plan, Share(index, count, seed, plan.iteration, state))
+        try:
+            state.update(writable_copy(as_model(state)))  # as it would come back from a disk or a worker
+        except TensorError as error:
+            raise TaskError(f"share.state can hold only arrays and numbers: {error}") from None
+        return update
 
     return train
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ..rounds.attempt import Attempt
     from ..rounds.job import Job
 
-_CONTROL = "scaffold:control"
+_CONTROL, _LOST = "scaffold:control", "scaffold:lost"
 
 
 class FedProx(Stage):
@@ -62,14 +62,12 @@ class Scaffold(Stage):
         self._roles = unusual_roles(job)
         self._population = self.options.population or job.settings.population
         zeros = np.zeros(Flat.of_parameters(job.aggregator.model, self._roles).size, np.float32)
-        super().open(
-            job,
-            stored if np.shape(stored.get("control", ())) == zeros.shape else {"control": zeros},
-            iteration,
-        )
+        fits = np.shape(stored.get("control", ())) == zeros.shape
+        state = {"since": np.array(0), **stored} if fits else {"control": zeros, "since": np.array(iteration)}
+        super().open(job, state, iteration)
 
     def terms(self) -> Terms:
-        return {"roles": self._roles}
+        return {"roles": self._roles, "since": int(self.state["since"])}
 
     def outgoing(self, tensors: Model) -> Model:
         return {**tensors, _CONTROL: self.state["control"]}
@@ -77,27 +75,41 @@ class Scaffold(Stage):
     def count(self, attempt: "Attempt", update: UpdateModel, base: Model, onward: Onward) -> UpdateModel:
         tensors = dict(update.tensors)
         shift, control = tensors.pop(_CONTROL, np.empty(())), self.state["control"]
+        lost = tensors.pop(_LOST, None) is not None
         if (shift.shape, shift.dtype) != (control.shape, control.dtype) or not (np.abs(shift) < 1e30).all():
             raise TensorError(f"tensor {_CONTROL!r} should hold {len(control)} finite float32 values")
         counted = onward(update.model_copy(update={"tensors": tensors}))
         attempt.sums[self.name] = attempt.sums.get(self.name, 0.0) + shift.astype(np.float64)
+        attempt.sums[_LOST] = attempt.sums.get(_LOST) or lost
         return counted
 
     def commit(self, attempt: "Attempt", onward: Callable[[], None]) -> None:
+        """Our variate must stay the mean of the clients'. If one has lost its own, all start again from zero."""
         onward()
-        self.state = {
-            "control": (self.state["control"] + attempt.sums[self.name] / self._population).astype(np.float32)
-        }
+        control = (self.state["control"] + attempt.sums[self.name] / self._population).astype(np.float32)
+        if attempt.sums[_LOST]:
+            self.state = {"control": np.zeros_like(control), "since": np.array(attempt.iteration)}
+        else:
+            self.state = {**self.state, "control": control}
 
 
 class ControlVariate(ClientStage):
     """The paper's option II. The client's own variate moves only once the update is in a commit."""
 
     def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
-        self._servers = tensors.pop(_CONTROL)
-        plan["correction"] = Flat.of_parameters(tensors, terms["roles"]).split(
-            self._servers - self.memory.get("variate", 0)
-        )
+        memory, counted, since = self.memory, terms["counted"] or 0, terms["since"]
+        if memory.get("shift_at") == counted and "shift" in memory:
+            memory["variate"], memory["variate_at"] = (
+                memory.get("variate", 0) + memory["shift"],
+                np.array(counted),
+            )
+        memory.pop("shift", None)
+        if memory.get("variate_at", 0) <= since:
+            memory.pop("variate", None)
+        self._lost = counted > max(since, memory.get("variate_at", 0))
+        self._servers, memory["shift_at"] = tensors.pop(_CONTROL), np.array(plan.iteration)
+        correction = self._servers - memory.get("variate", 0)
+        plan["correction"] = Flat.of_parameters(tensors, terms["roles"]).split(correction)
         return tensors
 
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
@@ -108,8 +120,5 @@ class ControlVariate(ClientStage):
         change = Flat.of_parameters(base, terms["roles"]).change(model := as_model(update.model))
         shift = -change / update.step_size - self._servers if update.step_size else change * 0
         self.memory["shift"] = shift.astype(np.float32)
-        return replace(update, model=model | {_CONTROL: self.memory["shift"]})
-
-    def committed(self) -> None:
-        if "shift" in self.memory:
-            self.memory["variate"] = self.memory.get("variate", 0) + self.memory.pop("shift")
+        lost = {_LOST: np.empty(0)} if self._lost else {}
+        return replace(update, model=model | {_CONTROL: self.memory["shift"]} | lost)

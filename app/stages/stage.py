@@ -73,14 +73,11 @@ class ClientStage:
         self.memory = memory
 
     def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
-        """Undo `Stage.outgoing`."""
+        """Undo `Stage.outgoing`. `terms["counted"]` is the last iteration that holds an update of ours."""
         return tensors
 
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
         return update
-
-    def committed(self) -> None:
-        """The last update is in a commit."""
 
 
 def unusual_roles(job: "Job") -> dict[str, str]:

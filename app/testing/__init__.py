@@ -12,7 +12,9 @@ if TYPE_CHECKING:
         InitializerContract as InitializerContract,
         OperatorContract as OperatorContract,
         OptimizerContract as OptimizerContract,
+        ProtocolContract as ProtocolContract,
         RoundContract as RoundContract,
+        StageContract as StageContract,
         StoreContract as StoreContract,
         TaskContract as TaskContract,
     )

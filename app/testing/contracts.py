@@ -180,6 +180,39 @@ class RoundContract(Contract):
             assert encode(federation.model) == encode(_model(0))
 
 
+class _IterationContract(Contract):
+    @abstractmethod
+    def sections(self) -> dict[str, Any]:
+        """The settings that choose it."""
+
+    def test_a_job_moves_towards_its_clients_and_survives_restarts(self, tmp_path: Path) -> None:
+        def train(model: dict[str, Array], plan: Plan) -> Update:
+            return Update({"w": model["w"] - 0.25 if plan.gradients else np.full(3, 0.25)}, step_size=1)
+
+        for iteration in 1, 2:
+            with Federation(self.container(**self.sections()), {"w": np.zeros(3)}, tmp_path) as federation:
+                commit = federation.iterate(
+                    dict.fromkeys("abcdefghij", train), lambda model, _: Update(model)
+                )
+            assert commit.iteration == iteration
+        assert np.abs(commit.model["w"] - 0.25).sum() < 0.3
+
+
+class ProtocolContract(_IterationContract):
+    family = "protocols"
+
+    def sections(self) -> dict[str, Any]:
+        gradients = getattr(self.implementation, "gradients", False)
+        return {"protocol": self.choice, "optimizer": {"kind": "sgd", "lr": 1} if gradients else None}
+
+
+class StageContract(_IterationContract):
+    """Set `family` to `compressions`, `corrections` or `mechanisms`."""
+
+    def sections(self) -> dict[str, Any]:
+        return {"privacy" if self.family == "mechanisms" else self.family.removesuffix("s"): self.choice}
+
+
 class TaskContract(Contract):
     family = "tasks"
     plan: ClassVar[Mapping[str, Any]] = {}

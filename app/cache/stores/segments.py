@@ -120,9 +120,9 @@ class Segments:
     def _extend(self, count: int) -> None:
         """The file is sparse, so segments take no room until they are written."""
         if more := count - len(self._filled):
-            self._rows = np.asarray(
-                np.memmap(self._path, np.float32, "r+", shape=(count * self._span, self._width))
-            )
+            rows = np.memmap(self._path, np.float32, "r+", shape=(count * self._span, self._width))
+            with self._lock:  # the old mapping ends here, and a reader may be inside it
+                self._rows = np.asarray(rows)
             self._filled, self._live = np.pad(self._filled, (0, more)), np.pad(self._live, (0, more))
 
 

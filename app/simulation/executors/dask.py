@@ -88,9 +88,8 @@ class Dask(Executor):
                 for lane in range(lanes)
             ]
         batches = [_Awaited(piece) for piece in pieces]
-        return [
-            partial(batches[n % count % len(batches)].update_of, client) for n, client in enumerate(clients)
-        ]
+        by_piece = [batches[piece % len(batches)] for piece in range(count)]
+        return [partial(by_piece[n % count].update_of, client) for n, client in enumerate(clients)]
 
     def _shipped(self, trainings: Sequence[Training]) -> list[Any]:
         """All who train for an iteration start from the same model, so it is sent once."""

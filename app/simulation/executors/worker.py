@@ -81,7 +81,7 @@ def train(blueprint: Blueprint, orders: list[Order], may_sum: bool, shipment: Sh
                 aggregator.add(update.model, update.weight)
                 update = replace(update, model=Summed())
         batch.updates[order.index] = update if isinstance(update.model, Summed) else deepcopy(update)
-        batch.states[order.index] = deepcopy(order.state)
+        batch.states[order.index] = order.state
     return _with_sums(batch, aggregator) if aggregator else batch
 
 

@@ -177,3 +177,33 @@ def test_the_fashion_example_learns(shell, root):
     )
     done = shell("kernelyard", "run", *files, *(f"--set={change}" for change in changes), "--json")
     assert json.loads(done.stdout)["metrics"]["accuracy"] > 0.25
+
+
+def test_two_optimizers_count_as_one_step_and_unlike_rates_are_refused():
+    def fit(module, plan):
+        optimizers = torch.optim.SGD([module.weight], 0.1), torch.optim.SGD([module.bias], plan.rate)
+        for optimizer in optimizers * 5:
+            module(torch.ones(1)).backward()
+            optimizer.step()
+        return 1
+
+    adapter = ky.TorchModel(nn.Linear(1, 1))
+    train, zeros = adapter.trainer(fit), {name: array * 0 for name, array in adapter.model().items()}
+    assert train(adapter.model(), ky.Plan(rate=0.1, correction=zeros)).step_size == pytest.approx(0.5)
+    with pytest.raises(ky.KernelyardError, match="same rates"):
+        train(adapter.model(), ky.Plan(rate=0.2, correction=zeros))
+
+
+def test_a_layer_that_merges_when_evaluated_is_loaded_unmerged_and_a_mask_stays_out():
+    class Merging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.low, self.frozen = nn.Parameter(torch.zeros(())), 10.0
+            self.register_buffer("mask", torch.tensor(-torch.inf))
+
+        def train(self, mode=True):
+            self.frozen += (self.training - mode) * self.low.item()
+            self.training = mode
+
+    evaluate = ky.TorchModel(Merging()).evaluator(lambda module, plan: module.frozen)
+    assert [evaluate({"low": np.float32(value)}, ky.Plan()) for value in (1, 2)] == [11, 12]

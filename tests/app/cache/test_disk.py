@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -66,3 +67,18 @@ def test_a_file_of_rows_that_is_cut_short_is_refused(tmp_path):
     os.truncate(tmp_path / "rows", 3 << 20)
     with pytest.raises(ky.KernelyardError, match="cut short"):
         opened(tmp_path)
+
+
+def test_rows_can_be_read_while_another_thread_makes_the_file_grow(tmp_path):
+    for number in range(4):
+        store, plain = opened(tmp_path / str(number)), np.zeros(ROWS)
+        write(store, plain, np.arange(32), 1)
+        with ThreadPoolExecutor() as pool:
+            writes = pool.submit(
+                lambda s=store, p=plain: [write(s, p, ids, 2) for ids in np.split(np.arange(40, ROWS), 20)]
+            )
+            rows = np.zeros((640, WIDTH), np.float32)
+            while not writes.done():
+                store.read(np.arange(640) % 32, rows)
+                assert (rows[:, -1] == 1).all()
+        assert_holds(store, plain)

@@ -6,22 +6,7 @@ from dependency_injector import providers
 
 import kernelyard as ky
 
-distributed = pytest.importorskip("distributed")
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    """One that the user brings."""
-    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "scheduler_port": 0, "dashboard_address": None}
-    quiet = {"scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}, "silence_logs": 50}
-    with (
-        distributed.LocalCluster(
-            n_workers=2, threads_per_worker=1, processes=True, **loopback, **quiet
-        ) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
-        client.setting = f"simulation.executor={{kind: dask, address: '{cluster.scheduler_address}'}}"
-        yield client
+pytest.importorskip("distributed")
 
 
 def test_digits_reaches_95_percent(shell):
@@ -111,3 +96,9 @@ def test_tables_and_an_absent_scheduler_are_refused(outcome, port):
         outcome("simulation.executor=dask", "tables.t.dim=1")
     with pytest.raises(ky.KernelyardError, match="no Dask cluster at"):
         outcome(f"simulation.executor={{kind: dask, address: 'tcp://127.0.0.1:{port}', patience: 300ms}}")
+
+
+def test_an_attribute_that_was_set_on_the_task_by_hand_is_an_error(mixed, tmp_path):
+    (simulation := mixed("simulation.executor=dask").simulation()).task.rate = 5
+    with pytest.raises(ky.KernelyardError, match=r"task\.rate can't reach the workers"):
+        simulation.run(state_dir=tmp_path / "state")

@@ -24,15 +24,19 @@ def test_a_run_that_fails_halfway_resumes_to_the_same_bytes(outcome, tmp_path, f
 
 def test_state_that_was_written_for_a_commit_that_never_came_is_dropped(tmp_path):
     memories = Memories(tmp_path, 0)
-    memories.lend("a")["x"] = memories.lend("b")["x/y"] = 1
+    memories.lend("a", "t")["x"] = memories.lend("b", "t")["x/y"] = 1
     memories.save(1)
     memories.committed(1, set())
-    memories.lend("a").clear()
+    memories.lend("a", "t").clear()
     memories.save(2)
-    assert [[Memories(tmp_path, last).lend(owner) for owner in "ab"] for last in (2, 1)] == [
+    assert [[Memories(tmp_path, last).lend(owner, "t") for owner in "ab"] for last in (2, 1)] == [
         [{}, {"x/y": 1}],
         [{"x": 1}, {"x/y": 1}],
     ]
-    memories.lend("a")["x"] = object()
+
+
+def test_state_that_could_not_be_stored_is_refused_at_once(mixed, tmp_path):
+    simulation = mixed().simulation()
+    simulation.task.train = lambda model, plan, share: share.state.update(x=object())
     with pytest.raises(ky.KernelyardError, match="only arrays and numbers"):
-        memories.save(2)
+        simulation.run(state_dir=tmp_path / "state")

@@ -139,3 +139,15 @@ def test_a_control_variate_ignores_an_update_that_was_never_committed(build):
         servers = federation.job.stages.state["scaffold:control"][0]
         federation.iterate({"a": watcher, "b": quadratic(1, 1)})
     assert corrections == [0, servers]
+
+
+def test_scaffold_is_unbiased_after_a_client_has_lost_its_variate(build):
+    clients = {"a": quadratic(1, 0), "b": quadratic(9, 10)}
+    with Federation(
+        build(correction="scaffold", rounds={"clients": 2}, job={"iterations": 60}), {"w": np.zeros(1)}
+    ) as federation:
+        for iteration in range(60):
+            federation.iterate(clients)
+            if iteration == 10:
+                del federation._participants["a"]
+    assert federation.model["w"] == pytest.approx(9, abs=1e-3)

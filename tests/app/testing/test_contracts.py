@@ -22,6 +22,12 @@ EXAMPLES = {
 CONTRACTS = [getattr(testing, name) for name in testing.__all__ if name.endswith("Contract")]
 
 CONTRACTS.remove(testing.OperatorContract)  # it needs a model, and is used in tests/app/split
+CONTRACTS.remove(testing.StageContract)
+CONTRACTS += [
+    type("Stage", (testing.StageContract,), {"family": f})
+    for f in ("compressions", "corrections", "mechanisms")
+]
+OPTIONS = {"sgd": {"lr": 0.5}, "gaussian": {"noise_multiplier": 0.01}}
 
 for contract in CONTRACTS:
     family = getattr(ky.Container(), contract.family)
@@ -33,7 +39,7 @@ for contract in CONTRACTS:
             (contract,),
             {
                 "implementation": family.entries(kind)[0].implementation,
-                "options": {"lr": 0.5} if kind == "sgd" else {},
+                "options": OPTIONS.get(kind, {}),
                 "request": EXAMPLES.get(kind),
                 "name": kind,
             },
