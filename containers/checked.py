@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 from dependency_injector import providers
@@ -83,3 +84,24 @@ def unchosen(checked: providers.Provider[Settings]) -> providers.Provider[None]:
 def owner(checked: providers.Provider[Settings]) -> providers.Provider[Any]:
     """The container itself, for what has to describe it."""
     return checked.provider.provided.container
+
+
+class Setting(providers.Provider[Any]):
+    """One of the checked settings, by its dotted key.
+
+    `checked.provided.key` would ask each model on the way if it is a future, which pydantic is slow to deny.
+    """
+
+    def __init__(self, checked: providers.Provider[Settings], key: str) -> None:
+        super().__init__()
+        self._checked, self._key, self._get = checked, key, attrgetter(key)
+
+    def __call__(self) -> Any:  # type: ignore[override]
+        return self._get(self._checked())
+
+    @property
+    def related(self) -> Iterator[providers.Provider[Any]]:
+        yield self._checked
+
+    def __deepcopy__(self, memo: Any) -> "Setting":
+        return Setting(providers.deepcopy(self._checked, memo), self._key)

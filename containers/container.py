@@ -36,7 +36,7 @@ from ..config.loading import Source, load
 from ..config.settings import Settings
 from .base import Instance, TypedContainer, rewire
 from .cache import DEVICES, INITIALIZERS, ROW_STORES, DeviceSelector
-from .checked import CheckedSettings, owner, unchosen
+from .checked import CheckedSettings, Setting, owner, unchosen
 from .costs import MEASUREMENTS
 from .executors import EXECUTORS, blueprint_of
 from .family import Family
@@ -75,45 +75,47 @@ class Container(TypedContainer):
     on_commit: Provider[hooks.OnCommit] = Object(hooks.ignore_commit)
     tokens: Provider[Tokens] = Factory(Tokens, checked)
     authenticator: Provider[Authenticator] = Selector(
-        checked.provided.server.auth, token=Callable(by_token, tokens), none=Object(by_claim)
+        Setting(checked, "server.auth"), token=Callable(by_token, tokens), none=Object(by_claim)
     )
 
     # The families.
     ps_cache: DeviceSelector[CacheDevice] = DeviceSelector(
-        checked.provided.device, DEVICES, interface=CacheDevice
+        Setting(checked, "device"), DEVICES, interface=CacheDevice
     )
     aggregation_kernels: MatchedSelector[AggregationKernel] = MatchedSelector(
-        aggregation_matcher, AGGREGATIONS, interface=AggregationKernel, chosen=checked.provided.aggregation
+        aggregation_matcher, AGGREGATIONS, interface=AggregationKernel, chosen=Setting(checked, "aggregation")
     )
     optimizer_kernels: MatchedSelector[OptimizerKernel] = MatchedSelector(
-        optimizer_matcher, OPTIMIZERS, interface=OptimizerKernel, chosen=checked.provided.optimizer
+        optimizer_matcher, OPTIMIZERS, interface=OptimizerKernel, chosen=Setting(checked, "optimizer")
     )
     round_kernels: Family[RoundKernel] = Family(
-        ROUND_KERNELS, interface=RoundKernel, chosen=checked.provided.rounds.extra
+        ROUND_KERNELS, interface=RoundKernel, chosen=Setting(checked, "rounds.extra")
     )
     cost_measurements: Family[CostMeasurement] = Family(
-        MEASUREMENTS, interface=CostMeasurement, chosen=checked.provided.cost.measurements
+        MEASUREMENTS, interface=CostMeasurement, chosen=Setting(checked, "cost.measurements")
     )
     operator_infos: Family[OperatorInfo] = Family(
         OPERATOR_INFOS, interface=OperatorInfo, chosen=unchosen(checked)
     )
-    protocols: Family[Protocol] = Family(PROTOCOLS, interface=Protocol, chosen=checked.provided.protocol)
-    compressions: Family[Stage] = Family(COMPRESSIONS, interface=Stage, chosen=checked.provided.compression)
-    corrections: Family[Stage] = Family(CORRECTIONS, interface=Stage, chosen=checked.provided.correction)
-    mechanisms: Family[Stage] = Family(MECHANISMS, interface=Stage, chosen=checked.provided.privacy)
-    tasks: Family[Task] = Family(TASKS, interface=Task, chosen=checked.provided.job.task)
+    protocols: Family[Protocol] = Family(PROTOCOLS, interface=Protocol, chosen=Setting(checked, "protocol"))
+    compressions: Family[Stage] = Family(
+        COMPRESSIONS, interface=Stage, chosen=Setting(checked, "compression")
+    )
+    corrections: Family[Stage] = Family(CORRECTIONS, interface=Stage, chosen=Setting(checked, "correction"))
+    mechanisms: Family[Stage] = Family(MECHANISMS, interface=Stage, chosen=Setting(checked, "privacy"))
+    tasks: Family[Task] = Family(TASKS, interface=Task, chosen=Setting(checked, "job.task"))
     executors: Family[Executor] = Family(
-        EXECUTORS, interface=Executor, chosen=checked.provided.simulation.executor
+        EXECUTORS, interface=Executor, chosen=Setting(checked, "simulation.executor")
     )
     row_stores: Family[RowStore] = Family(ROW_STORES, interface=RowStore, chosen=unchosen(checked))
     initializers: Family[Initializer] = Family(INITIALIZERS, interface=Initializer, chosen=unchosen(checked))
 
     # What is built from them.
-    protocol: Provider[Protocol] = protocols.provider.provided.call(checked.provided.protocol.kind)
+    protocol: Provider[Protocol] = protocols.provider.provided.call(Setting(checked, "protocol.kind"))
     task: Provider[Task] = Callable(chosen_task, checked, tasks.provider)
     first_model: Provider[Model] = Callable(first_model, checked, task.provider)
     stages: Provider[Pipeline] = Callable(chosen_stages, checked, compressions, corrections, mechanisms)
-    pool: Provider[Pool] = Factory(Pool, checked.provided.compute.threads)
+    pool: Provider[Pool] = Factory(Pool, Setting(checked, "compute.threads"))
     ledger: Provider[Ledger] = Factory(Ledger, checked, cost_measurements.provider)
     store: Provider[Store] = Factory(Store, settings=checked)
     aggregator: "Provider[Aggregator]" = Factory(
@@ -157,7 +159,9 @@ class Container(TypedContainer):
         description=Callable(description, owner(checked)).provider,
     )
     dispatcher: Provider[Dispatcher] = Factory(Dispatcher, round_kernels=round_kernels.provider)
-    executor: Provider[Executor] = executors.provider.provided.call(checked.provided.simulation.executor.kind)
+    executor: Provider[Executor] = executors.provider.provided.call(
+        Setting(checked, "simulation.executor.kind")
+    )
     blueprint: Provider[Blueprint] = Callable(blueprint_of, owner(checked))
     simulation: Provider[Simulation] = Factory(
         Simulation, checked, task, job.provider, dispatcher.provider, executor, blueprint.provider

@@ -7,11 +7,13 @@ import random
 import ssl
 import time
 import uuid
+from contextlib import suppress
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import numpy as np
-import urllib3
 
 from ..errors import ConnectionFailed, Refusal, TensorError
 from ..rounds.messages import GetModel, Reply, Request, StartJob, UpdateModel
@@ -23,7 +25,9 @@ logger = logging.getLogger("kernelyard")
 
 File = str | os.PathLike[str] | None
 
+_PIECE = 1 << 20
 _WAIT = 20
+_IDLE = 2  # after so many seconds, a server may have closed the connection
 _FOLLOWING: dict[type[Request], list[type[Request]]] = {
     UpdateModel: [StartJob, GetModel],
     StartJob: [GetModel],
@@ -53,16 +57,22 @@ class Connection:
                 raise ConnectionFailed("the token holds characters that no token has")
             self._headers["Authorization"] = f"Bearer {token.strip()}"
         try:
-            address = urllib3.util.parse_url(self.url)
-            if address.scheme not in ("http", "https") or (address.scheme == "http" and (ca or cert)):
+            address = urlsplit(self.url)
+            if not address.hostname or address.scheme not in (
+                ("https",) if ca or cert else ("https", "http")
+            ):
                 raise ValueError("it should start with https://" + ("" if ca or cert else " or http://"))
-            tls = {"ssl_context": _tls(ca, cert, key)} if address.scheme == "https" else {}
-            timeout = urllib3.Timeout(connect=30, read=_WAIT + 100)
-            self._pool = urllib3.connection_from_url(self.url, timeout=timeout, retries=False, **tls)
-        except (OSError, ValueError) as error:
+            kind = (
+                partial(HTTPSConnection, context=_tls(ca, cert, key))
+                if address.scheme == "https"
+                else HTTPConnection
+            )
+            self._http = kind(address.hostname, address.port or None, timeout=30)
+        except (OSError, ValueError, HTTPException) as error:
             raise ConnectionFailed(f"can't connect to {url}: {error}") from error
-        self._prefix = address.path or ""
+        self._prefix = quote(address.path, "/%")
         self._ahead: list[Reply] = []
+        self._last_used = 0.0
         self.reads_ahead = False
         """Whether to ask, with a request, for those that follow it in a plain turn."""
 
@@ -75,14 +85,14 @@ class Connection:
                 return reply
 
     def close(self) -> None:
-        self._pool.close()
+        self._http.close()
 
     def _persistently(self, request: Request) -> list[Reply]:
         pause, give_up = 0.05, None
         while True:
             try:
                 return self._once(request)
-            except (urllib3.exceptions.HTTPError, OSError) as error:
+            except (HTTPException, OSError) as error:
                 if _is_distrust(error):
                     raise ConnectionFailed(f"TLS with {self.url} failed: {error}") from error
                 if give_up is None:
@@ -99,17 +109,16 @@ class Connection:
         """The reply, and those to as many of the requests that usually follow as the server got to."""
         kinds = [type(request), *(_FOLLOWING.get(type(request), ()) if self.reads_ahead else ())]
         message = json.dumps(request.model_dump(mode="json"))
-        body: Any = message
+        body: Any = message.encode()
         headers = self._headers | {"Content-Type": "application/json"}
         if (tensors := getattr(request, "tensors", None)) is not None:
             size = sum(map(len, pieces := encode(tensors)))
             body = tracked(pieces, "sending", size)
             headers |= {"Content-Type": TENSORS, "Content-Length": str(size), MESSAGE: message}
-        path = f"{self._prefix}/v1/{quote(request.kernel)}?wait={_WAIT}" + "".join(
-            f"&then={kind.kernel}" for kind in kinds[1:]
-        )
-        response: Any = self._pool.urlopen("POST", path, body, headers, redirect=False, preload_content=False)
+        path = f"{self._prefix}/v1/{quote(request.kernel)}?wait={_WAIT}"
+        path += "".join(f"&then={kind.kernel}" for kind in kinds[1:])
         try:
+            response = self._post(path, body, headers)
             if response.status != 200:
                 raise self._failure(response)
             if MESSAGE in response.headers:
@@ -118,14 +127,24 @@ class Connection:
                 last = json.loads(response.read())
             messages = [*json.loads(response.headers.get(EARLIER, "[]")), last]
             return [kind.reply.model_validate(fields) for kind, fields in zip(kinds, messages, strict=False)]
-        except (ValueError, TensorError) as error:
-            raise ConnectionFailed(f"{self.url} gave a reply that can't be read: {error}") from error
-        finally:
-            if not response.isclosed():
-                response.close()
-            response.release_conn()
+        except BaseException as error:
+            self._http.close()  # it may be in the middle of a message
+            if isinstance(error, ValueError | TensorError) and not isinstance(error, OSError):
+                raise ConnectionFailed(f"{self.url} gave a reply that can't be read: {error}") from error
+            raise
 
-    def _failure(self, response: Any) -> Exception:
+    def _post(self, path: str, body: Any, headers: dict[str, str]) -> HTTPResponse:
+        if time.monotonic() - self._last_used > _IDLE:
+            self._http.close()
+        if self._http.sock is None:
+            self._http.connect()
+            self._http.sock.settimeout(_WAIT + 100)
+        with suppress(BrokenPipeError, ConnectionResetError):  # a refusal can come before the body has gone
+            self._http.request("POST", path, body, headers)
+        response, self._last_used = self._http.getresponse(), time.monotonic()
+        return response
+
+    def _failure(self, response: HTTPResponse) -> Exception:
         text = response.read(65536)
         if response.status in _PASSING:
             return ConnectionError(f"status {response.status}: {text[:300]!r}")
@@ -138,12 +157,15 @@ class Connection:
             )
 
 
-def _download(response: Any) -> Any:
-    if "Content-Length" not in response.headers or "Content-Encoding" in response.headers:
-        return bytearray(response.read())  # a proxy has recoded it
-    data, filled = np.empty(int(response.headers["Content-Length"]), np.uint8).data, 0
-    for piece in tracked(response.stream(1 << 20), "receiving", len(data)):
-        data[filled : (filled := filled + len(piece))] = piece
+def _download(response: HTTPResponse) -> Any:
+    if response.length is None:  # a proxy sends it in chunks
+        return bytearray(response.read())
+    data = np.empty(response.length, np.uint8).data
+    for piece in tracked(
+        (data[at : at + _PIECE] for at in range(0, len(data), _PIECE)), "receiving", len(data)
+    ):
+        if response.readinto(piece) < len(piece):
+            raise ConnectionResetError("the reply was cut short")
     return data
 
 
@@ -157,4 +179,4 @@ def _tls(ca: File, cert: File, key: File) -> ssl.SSLContext:
 def _is_distrust(error: Exception) -> bool:
     """A certificate or a handshake that was refused, which waiting won't mend."""
     cut = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
-    return any(isinstance(reason, ssl.SSLError) and not isinstance(reason, cut) for reason in error.args)
+    return isinstance(error, ssl.SSLError) and not isinstance(error, cut)

@@ -72,9 +72,8 @@ class Participant:
     def turn(self, assignment: Assignment) -> Steps[None]:
         """Train and report. If the job has moved on meanwhile, the turn just ends."""
         key, terms = (assignment.job, assignment.iteration), assignment.terms
-        if self._protocol not in (None, assignment.protocol) or (assignment.protocol == "secure") != (
-            "secure" in terms
-        ):
+        agreed = "secure" in terms if self._protocol == "secure" else self._protocol == assignment.protocol
+        if self._protocol and not agreed:
             raise ProtocolError(
                 f"this client insists on protocol {self._protocol}, and the server asks for another"
             )

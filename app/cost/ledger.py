@@ -26,13 +26,17 @@ def split_cost(costs: Mapping[str, float], sizes: Sequence[float], padded: float
     ]
 
 
+def add_costs(totals: Costs, costs: Mapping[str, float]) -> None:
+    for kind, cost in costs.items():
+        totals[kind] = totals.get(kind, 0) + cost
+
+
 def whole_costs(costs: Costs) -> Costs:
     """With shared work counted in, by its shares with smear, which add up to all of it."""
     whole: Costs = {}
     for kind, cost in costs.items():
         if not kind.endswith("_no_smear"):
-            plain = kind.removesuffix("_with_smear")
-            whole[plain] = whole.get(plain, 0) + cost
+            add_costs(whole, {kind.removesuffix("_with_smear"): cost})
     return whole
 
 
@@ -71,6 +75,5 @@ class Ledger:
         with self._lock:
             if len(self._clients) >= MOST_CLIENTS and client not in self._clients:
                 client = OTHERS
-            for totals in self._kernels.setdefault(kernel, {}), self._clients.setdefault(client, {}):
-                for kind, cost in costs.items():
-                    totals[kind] = totals.get(kind, 0) + cost
+            add_costs(self._kernels.setdefault(kernel, {}), costs)
+            add_costs(self._clients.setdefault(client, {}), costs)

@@ -123,7 +123,7 @@ class Gaussian(Stage):
 
     def terms(self) -> Terms:
         local = self.options.noise_at == "client"
-        by_client = local or self.job.settings.protocol.kind == "secure"
+        by_client = local or self.job.protocol.attempt.masked
         return {"clip": self._bound if by_client else None, "noise": self._multiplier * self._bound * local}
 
     def report(self) -> Terms:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, JsonValue, SkipValidation, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, SkipValidation, StringConstraints
 from pydantic.json_schema import SkipJsonSchema
 
 from ...config.options import Options
@@ -20,9 +20,9 @@ Metrics = Annotated[
 ]
 
 
-class Reply(Options):
+class Reply(BaseModel):
     # An older client can still read a reply that has gained a field.
-    model_config = ConfigDict(extra="ignore")
+    model_config = Options.model_config | ConfigDict(extra="ignore")
 
     @property
     def pending(self) -> bool:

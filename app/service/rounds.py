@@ -31,11 +31,11 @@ class Exchange:
     call: Call
     steps: list[tuple[str, Request]]
     answered: list[Reply] = field(default_factory=list)
-    pending: bool = False
+    pending: Reply | None = None
 
-    def proceed(self, data: Any = None) -> Response:
-        """Take steps until one is pending or has tensors. `data` holds the first one's."""
-        self.pending = False
+    def proceed(self, data: Any = None) -> Response | None:
+        """Take steps until one has tensors. None if one is pending. `data` holds the first one's tensors."""
+        self.pending = None
         for name, request in self.steps[len(self.answered) :]:
             if data is not None and not self.answered:
                 request = request.model_copy(update={"tensors": _decoded(data)})
@@ -46,19 +46,26 @@ class Exchange:
                     raise
                 break  # the earlier steps stand, and the caller can ask for this one itself
             if reply.pending:
-                self.pending = True
-                return reply_response(reply, self.answered)
+                self.pending = reply
+                return None
             self.answered.append(reply)
-            if getattr(reply, "tensors", None) is not None:
+            if vars(reply).get("tensors") is not None:
                 break
-        return reply_response(self.answered[-1], self.answered[:-1])
+        return self.response()
+
+    def response(self) -> Response:
+        *earlier, last = [*self.answered, self.pending] if self.pending else self.answered
+        return reply_response(last, earlier)
 
 
 class RoundRoute:
     def __init__(self, name: str, engine: Engine, bodies: Bodies) -> None:
         self._name, self._engine, self._bodies = name, engine, bodies
         self._kernels = engine.dispatcher.kernels
-        self._takes_tensors = "tensors" in self._kernels[name].request.model_fields
+        self._with_tensors = {
+            name for name, kernel in self._kernels.items() if "tensors" in kernel.request.model_fields
+        }
+        self._takes_tensors = name in self._with_tensors
         self._limit = self._kernels[name].most_bytes(engine.job) if self._takes_tensors else 0
 
     async def __call__(self, call: Call) -> Response:
@@ -91,7 +98,7 @@ class RoundRoute:
                 break
             seen = engine.changes
             response = await engine.run(exchange.proceed, exclusive=exclusive)
-        return response
+        return response or exchange.response()
 
     async def _news(self, call: Call, seen: int, seconds: float) -> bool:
         """Wait for the job to change. False if the time runs out, or the caller hangs up, first."""
@@ -108,7 +115,7 @@ class RoundRoute:
         return done == {change}
 
     def _follower(self, name: str, call: Call) -> tuple[str, Request]:
-        if name not in self._kernels or "tensors" in self._kernels[name].request.model_fields:
+        if name not in self._kernels or name in self._with_tensors:
             raise Refusal("malformed", f"`then` can't name {name!r:.60}. {suggest(name, self._kernels)}")
         call.identity.require(self._kernels[name].roles)
         return name, self._message(name, b"")
@@ -116,7 +123,7 @@ class RoundRoute:
     def _message(self, name: str, text: bytes) -> Request:
         kind = self._kernels[name].request
         place, more = (
-            (f"the {MESSAGE} header", {"tensors": None}) if "tensors" in kind.model_fields else (name, {})
+            (f"the {MESSAGE} header", {"tensors": None}) if name in self._with_tensors else (name, {})
         )
         try:
             return validate(kind, from_json(text or b"{}") | more)

@@ -8,6 +8,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
+from ..cost.ledger import add_costs
+
 logger = logging.getLogger("kernelyard")
 
 Totals = dict[str, dict[str, float]]
@@ -55,9 +57,7 @@ class SummaryWriter:
 
 
 def _added(earlier: Totals, rows: Totals) -> Totals:
-    sums = earlier | rows
+    sums = earlier | rows  # the rows are ours to change
     for name in earlier.keys() & rows.keys():
-        sums[name] = {
-            kind: earlier[name].get(kind, 0) + rows[name].get(kind, 0) for kind in earlier[name] | rows[name]
-        }
+        add_costs(sums[name], earlier[name])
     return sums

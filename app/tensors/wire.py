@@ -25,7 +25,7 @@ DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
     for bits in widths
 }
 _CODES = {name: code for code, name in DTYPES.items()}
-_SMALL = 1 << 17
+_SMALL = 1 << 18
 _PIECE = 1 << 20
 
 _Count = Annotated[int, Field(ge=0, lt=2**48, strict=True)]

@@ -94,6 +94,6 @@ def test_a_long_transfer_shows_a_bar_on_a_terminal(monkeypatch):
 
 def test_a_client_loads_no_numba_and_no_server(shell):
     modules = shell("python", "-c", "import sys, kernelyard as ky; ky.Client; print(*sys.modules)").stdout
-    assert "urllib3" in modules
+    assert "http.client" in modules
     for name in "numba", "starlette", "dependency_injector", "app.service", "rounds.job", "app.aggregator":
         assert name not in modules
