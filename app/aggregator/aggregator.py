@@ -97,7 +97,7 @@ class Aggregator:
         for pair in updates:
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise TensorError(f"add_all takes (update, weight) pairs, not {type(pair).__name__}")
-            arrays.append(self._signature.arrays(pair[0]))
+            arrays.append(self._arrays(pair[0]))
             given.append(_checked(pair[1]))
         with self._lock:
             count, total_weight = len(given), sum(given, self._total_weight)
@@ -136,7 +136,7 @@ class Aggregator:
             if aggregate is None:
                 self.version: Version = self._next(self._reducer(order), Part.successor)
             else:
-                arrays = self._signature.arrays(self.checked(aggregate))
+                arrays = self._arrays(self.checked(aggregate))
                 self.version = self._next(lambda tally, shard: shard.read(arrays), Part.successor)
             return self.model
 
@@ -162,7 +162,8 @@ class Aggregator:
             model = self.checked(model)
             self.discard()
             self.groups = self._group(state)
-            self._signature = Signature([spec for group in self.groups for spec in group.specs])
+            places = {assignment.spec.name: place for place, assignment in enumerate(self.assignments)}
+            self._order = [places[spec.name] for group in self.groups for spec in group.specs]
             self._tallies = self._tally(self.groups)
             parts = [Part.load(group, model, state) for group in self.groups]
             self.version = Version(parts, [a.spec.name for a in self.assignments])
@@ -179,6 +180,10 @@ class Aggregator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _arrays(self, update: Model) -> list[Array]:
+        """In the groups' order. They are checked in the model's, which is likelier to be that of memory."""
+        return list(map(self._signature.arrays(update).__getitem__, self._order))
 
     def _next(self, aggregate: Callable[[Any, Shard], Array], successor: Callable[[Part], Part]) -> Version:
         old = {part.group: part for part in self.version.parts}

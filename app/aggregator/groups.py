@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,8 +35,9 @@ class Shard:
     def read(self, arrays: list[Array]) -> Array:
         """This shard of an update, contiguous."""
         if self.part is None:
-            packed: Array = np.concatenate(arrays[self.tensors], axis=None)
-            return packed
+            # For tiny tensors, this takes half the time of `np.concatenate`.
+            joined = bytearray().join(map(np.ndarray.tobytes, arrays[self.tensors]))
+            return np.frombuffer(joined, arrays[self.tensors.start].dtype)
         array: Array = arrays[self.tensors.start]
         if not array.flags.c_contiguous:
             array = arrays[self.tensors.start] = array.copy()
@@ -42,8 +45,6 @@ class Shard:
 
     def copy_if_finite(self, arrays: list[Array], flat: Array) -> bool:
         """Copy this shard of an update into an array that covers the group. False if it is not finite."""
-        if self.part is None:
-            return all_finite(np.concatenate(arrays[self.tensors], axis=None, out=flat[self.span]))
         return all_finite(self.read(arrays), copy_to=flat[self.span])
 
     def of(self, flat: Array) -> Array:
@@ -86,9 +87,12 @@ class Group:
 
     def split(self, flat: Array) -> Iterator[tuple[str, Array]]:
         """Each tensor's name and view."""
-        start = 0
-        for spec in self.specs:
-            yield spec.name, flat[start : (start := start + spec.size)].reshape(spec.shape)
+        return ((name, flat[span].reshape(shape)) for name, span, shape in self._layout)
+
+    @cached_property
+    def _layout(self) -> list[tuple[str, slice, tuple[int, ...]]]:
+        bounds = pairwise(accumulate((spec.size for spec in self.specs), initial=0))
+        return [(spec.name, slice(*ends), spec.shape) for spec, ends in zip(self.specs, bounds, strict=True)]
 
 
 def group_tensors(

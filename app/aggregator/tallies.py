@@ -21,7 +21,7 @@ from .groups import Group, Shard
 Updates = Sequence[list[Array]]
 
 _BATCH = 32  # bounds the packed copies of small tensors that are alive at once
-_WAITING = 3
+_WAITING_BYTES = 14  # for each value: three updates of float32, or seven of 16 bits
 
 
 class Tally:
@@ -74,7 +74,9 @@ class Sums(Tally):
         self.kernel = kernel
         # Filled, so that the first iteration doesn't wait for their pages.
         self._sums = {name: np.full(group.size, 0, dtype) for name, dtype in kernel.workspaces.items()}
-        self._rows = list(np.empty((_WAITING, group.size), group.dtype))
+        self._rows = list(
+            np.empty((min(_WAITING_BYTES // np.dtype(group.dtype).itemsize, 7), group.size), group.dtype)
+        )
         self._folded = 0
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
@@ -139,7 +141,7 @@ class Sums(Tally):
         self._folded = len(self.weights)
 
     def _can_wait(self, count: int) -> bool:
-        return len(self.weights) - self._folded + count <= _WAITING
+        return len(self.weights) - self._folded + count <= len(self._rows)
 
     def _workspace(self, shard: Shard) -> dict[str, Array]:
         return {name: shard.of(flat) for name, flat in self._sums.items()}

@@ -166,7 +166,7 @@ def rows(sides):
         best = min(peers, key=peers.get)
         for how in "add_all", "add":
             ours = sides.ours(kernelyard, "fedavg", how, *workload)
-            yield Row(f"`fedavg`, `{how}`: {name}", ours, best, peers[best], 1 if how == "add_all" else None)
+            yield Row(f"`fedavg`, `{how}`: {name}", ours, best, peers[best], 1)
         for rule in ("median", "krum") if workload[0] in ("tiny", "small") else ():
             ours = sides.ours(kernelyard, rule, "add_all", *workload)
             yield Row(f"`{rule}`: {name}", ours, "Flower", sides.peer(flower, rule, *workload), 1)

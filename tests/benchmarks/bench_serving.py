@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from harness import Row, finish, peak_megabytes, spawn
-from models import model
+from models import model, nudge
 
 
 def pace(times):
@@ -24,7 +24,7 @@ def pace(times):
     return statistics.median(later - earlier for earlier, later in pairwise(times))
 
 
-def kernelyard_clients(url, tokens):
+def kernelyard_clients(url, tokens, echo=True):
     import logging
 
     import kernelyard as ky
@@ -33,13 +33,12 @@ def kernelyard_clients(url, tokens):
     logging.getLogger("kernelyard").addFilter(retries.append)
     logging.getLogger("kernelyard").setLevel(logging.INFO)
     with ThreadPoolExecutor(len(tokens)) as pool:
-        list(
-            pool.map(lambda t: len(ky.Client(url, token=t).run(lambda model, plan: ky.Update(model))), tokens)
-        )
+        train = (lambda model, plan: ky.Update(model)) if echo else nudge
+        list(pool.map(lambda token: len(ky.Client(url, token=token).run(train)), tokens))
     return len(retries)
 
 
-def kernelyard(size, clients, iterations):
+def kernelyard(size, clients, iterations, features=None):
     """Seconds an iteration, the server's peak megabytes, and the requests that failed."""
     import httpx
     from safetensors.numpy import save_file
@@ -51,7 +50,9 @@ def kernelyard(size, clients, iterations):
         save_file(model(size), Path(folder, "model.safetensors"))
         sections = {"model": "model.safetensors", "state_dir": "state", "iterations": iterations}
         job.write_text(
-            json.dumps({"job": sections, "rounds": {"clients": clients}, "server": {"port": port}})
+            json.dumps(
+                {"job": sections, "rounds": {"clients": clients}, "server": {"port": port}} | (features or {})
+            )
         )
         tokens, url = ky.build_container(ky.load_settings(job)).tokens(), f"http://127.0.0.1:{port}"
         command = [Path(sys.executable).with_name("kernelyard"), "serve", job]
@@ -59,7 +60,7 @@ def kernelyard(size, clients, iterations):
             try:
                 wait_for(port)
                 issued = [tokens.issue(str(number)) for number in range(clients)]
-                failed = finish(spawn(sys.executable, kernelyard_clients, url, issued))
+                failed = finish(spawn(sys.executable, kernelyard_clients, url, issued, features is None))
                 admin = {"Authorization": f"Bearer {tokens.issue('admin', 'admin')}"}
                 counts = httpx.get(f"{url}/v1/metrics", headers=admin).text.splitlines()
                 refused = [

@@ -12,11 +12,15 @@ def _resnet():
     return [s for shape in convolutions for s in (shape, *[shape[:1]] * 3)] + [(620, 512), (620,), (620,)]
 
 
+_ODD = [(1237, 301), (301,), (7, 11, 13, 17), (1, 1), (5003, 131), (77_777,)]
+
 SHAPES = {
     "large": _resnet(),
     "tiny": [(8, 8), (8,), (3, 5), (16,)] * 500,
     "small": [(64, 400), (400,), (400, 80), (80,), (80, 24), (24,)],
     "huge": _resnet() * 10,
+    "odd": _ODD,
+    "odd x10": _ODD * 10,
 }
 
 
@@ -33,3 +37,12 @@ def updates(size, count, dtype="float32"):
         )
         for _ in range(count)
     ]
+
+
+def nudge(model, plan):
+    """The least training that gives compression and clipping something to work on."""
+    import kernelyard as ky
+
+    for array in model.values():
+        array.reshape(-1)[::3] *= 0.99
+    return ky.Update(model, step_size=1)
