@@ -58,7 +58,7 @@ def read_rows(path: Path, columns: Columns) -> Iterator[tuple[Array, Array]]:
             raise TensorError(f"{path}: tensor {name!r} has shape {spec.shape}, not {shape}")
     with opened(path) as file:
         ids = checked_ids(file.get_tensor("ids")) if "ids" in specs else np.arange(count)
-        if len(np.unique(ids)) < count:
+        if not np.diff(np.sort(ids)).all():  # many times quicker than `np.unique`
             raise TensorError(f"{path}: some of its ids are repeated")
         for start in range(0, count, batch):
             stop = min(count, start + batch)

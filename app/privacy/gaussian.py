@@ -29,7 +29,7 @@ _MARGIN = 1 - 1e-9  # so that rounding never reports more than the budget
 
 def clipped(change: Array, bound: float) -> tuple[Array, bool]:
     """A change scaled to an L2 norm of at most `bound`, and whether it was within that already."""
-    if not math.isfinite(norm := float(np.linalg.norm(change))):
+    if not math.isfinite(norm := math.sqrt(np.einsum("i,i", change, change))):  # with no BLAS threads
         raise TensorError("the update holds a value that is not finite, or is too large to measure")
     return (change, True) if norm <= bound else (change * (bound / norm), False)
 

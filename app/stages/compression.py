@@ -37,10 +37,18 @@ def dequantise(codes: Array, scales: Array) -> Array:
     return np.asarray(codes * np.repeat(scales, _BLOCK)[: codes.size].reshape(codes.shape))
 
 
+def _largest(sizes: Array, count: int) -> Array:
+    """Their places, in order. `argpartition` would crawl where many are equal, as when most are zero."""
+    least = np.sort(sizes := np.nan_to_num(sizes.astype(np.float32), nan=np.inf))[-count]
+    chosen = sizes > least
+    chosen[np.flatnonzero(sizes == least)[: count - np.count_nonzero(chosen)]] = True
+    return np.flatnonzero(chosen)
+
+
 def _pack(change: Array, terms: Terms) -> dict[str, Array]:
     if (kept := terms["kept"]) is None:
         return quantise(change)
-    places = np.sort(np.argpartition(np.abs(change), -kept)[-kept:]) if kept else np.empty(0, np.intp)
+    places = _largest(np.abs(change), kept) if kept else np.empty(0, np.intp)
     return quantise(change[places]) | {"places": places.astype(np.min_scalar_type(len(change)))}
 
 

@@ -48,11 +48,11 @@ class WriteBehind(RowStore):
         return self._waiting.note(name) or self._leaving.note(name) or self._store.note(name)
 
     def ids(self) -> Array:
-        self._arrived()
-        return np.union1d(self.unsaved(), self._store.ids())
+        self._arrived()  # waits for it
+        return _union(self._waiting, _union(self._leaving, self._store.ids()))
 
     def unsaved(self) -> Array:
-        return np.union1d(self._waiting.ids(), self._leaving.ids())
+        return _union(self._waiting, self._leaving.ids())
 
     def flush(self) -> None:
         self._turn_over()
@@ -76,3 +76,7 @@ class WriteBehind(RowStore):
         if len(ids := self._leaving.ids()) or self._leaving.notes:
             self._leaving.read(ids, rows := np.empty((len(ids), self._leaving.width), np.float32))
             self._store.write(ids, rows, self._leaving.notes)
+
+
+def _union(store: MemoryStore, ids: Array) -> Array:
+    return np.concatenate([store.ids(), ids[store.index.find(ids) < 0]])
