@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: run test lint bench docs dev clean
+.PHONY: run test test-oldest lint bench docs dev clean
 
 run: .venv/.installed
 	$(BIN)/kernelyard run digits
 
 test: dev
 	$(BIN)/pytest -q -n auto $(ARGS)
+
+# Every dependency at the lower bound that pyproject.toml gives it.
+test-oldest: dev
+	$(BIN)/pip install -q uv
+	$(BIN)/uv venv -q --clear --seed -p $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install -q -p .venv-oldest --only-binary :all: --resolution lowest-direct -r pyproject.toml --extra all
+	$(BIN)/uv pip install -q -p .venv-oldest -e '.[dev]'
+	.venv-oldest/bin/pytest -q -n auto $(ARGS)
 
 lint: dev .tree
 	$(BIN)/ruff check .
@@ -28,7 +36,7 @@ docs: dev
 dev: .venv/.dev
 
 clean:
-	rm -rf .venv .venv-peers .venv-flower .tree build dist *.egg-info
+	rm -rf .venv .venv-* .tree build dist *.egg-info
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -53,7 +53,7 @@ FEATURES = {
     "median": {"aggregation": "median"},
     "krum": {"aggregation": "krum"},
     "rules": {"rules": [{"match": "head", "freeze": True}]},
-    "privacy": {"privacy": {"clip": 100, "noise_multiplier": 1e-7}},
+    "privacy": {"privacy": {"clip": 100, "noise_multiplier": 0}},
     "compression": {"compression": {"kind": "top_k", "fraction": 0.5}},
     "scaffold": {"correction": "scaffold"},
     "fedprox": {"correction": "fedprox"},

@@ -10,7 +10,8 @@ import uuid
 from contextlib import suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Any
+from socket import socket
+from typing import Any, cast
 from urllib.parse import quote, urlsplit
 
 import numpy as np
@@ -138,7 +139,7 @@ class Connection:
             self._http.close()
         if self._http.sock is None:
             self._http.connect()
-            self._http.sock.settimeout(_WAIT + 100)
+            cast(socket, self._http.sock).settimeout(_WAIT + 100)
         with suppress(BrokenPipeError, ConnectionResetError):  # a refusal can come before the body has gone
             self._http.request("POST", path, body, headers)
         response, self._last_used = self._http.getresponse(), time.monotonic()

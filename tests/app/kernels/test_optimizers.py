@@ -28,6 +28,8 @@ def torch():
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float64", 1e-12)])
 @pytest.mark.parametrize(("kind", "options"), CASES)
 def test_results_agree_with_torch(build, torch, kind, options, dtype, tolerance):
+    if "decoupled_weight_decay" in options:
+        pytest.importorskip("torch", "2.7")
     rng = np.random.default_rng(0)
     model = {"w": rng.normal(size=(30, 7)).astype(dtype)}
     aggregator = build(optimizer={"kind": kind, **options}).aggregator(model)
@@ -68,6 +70,6 @@ def test_steps_too_small_for_a_sixteen_bit_weight_add_up(build, dtype):
     model = {"w": np.ones(3, dtype)}
     aggregator = build(optimizer={"kind": "adam", "lr": 2**-12}).aggregator(model)
     for _ in range(256):
-        aggregator.add({"w": model["w"] * 2}, 1)
+        aggregator.add({"w": model["w"] + model["w"]}, 1)
         model = aggregator.commit()
     assert (model["w"].dtype, float(model["w"][0])) == (np.dtype(dtype), pytest.approx(1 + 2**-4, abs=2e-3))

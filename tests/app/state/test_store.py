@@ -16,7 +16,9 @@ MODEL = {"w": np.float32([1, 2]), "h": np.ones((2, 1), "bfloat16"), "n": np.arra
 
 
 def train(model, plan):
-    return ky.Update(model | {"w": model["w"] * plan.iteration + 1, "h": model["h"] * 3, "n": model["n"] + 1})
+    return ky.Update(
+        model | {"w": model["w"] * plan.iteration + 1, "h": model["h"] + model["h"], "n": model["n"] + 1}
+    )
 
 
 def run(container, folder, iterations, model=MODEL):
