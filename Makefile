@@ -8,7 +8,7 @@ run: .venv/.installed
 	$(BIN)/kernelyard run digits
 
 test: dev
-	$(BIN)/pytest -q -n auto $(ARGS)
+	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
 
 # Every dependency at the lower bound that pyproject.toml gives it.
 test-oldest: dev

@@ -6,9 +6,10 @@ from typing import Any
 MASK = "**********"
 
 _SECRET_NAME = re.compile(
-    r"(^|[_-])(password|passphrase|secret|token|credentials?|(api|access|secret)_?key)$", re.I
+    r"(^|[_-]|(?-i:(?<=[a-z])(?=[A-Z])))(password|passphrase|secret|token|credentials?|(api|access|secret)_?key)$",
+    re.I,
 )
-_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^\s]*@")
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^\s]*(?=@)|([?&]\w*(?:token|password|secret|key)=)[^&\s]*", re.I)
 
 
 def masked(name: object, value: Any) -> Any:
@@ -19,4 +20,4 @@ def masked(name: object, value: Any) -> Any:
         return {key: masked(key, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [masked(name, item) for item in value]
-    return _URL_PASSWORD.sub(rf"\1{MASK}@", value) if isinstance(value, str) else value
+    return _URL_PASSWORD.sub(rf"\1\2{MASK}", value) if isinstance(value, str) else value

@@ -56,6 +56,10 @@ class JobSettings(Section):
     plan: dict[str, JsonValue] = Field(default_factory=dict)
     """Sent to clients with each iteration: epochs, a learning rate and the like."""
 
+    @property
+    def task_kind(self) -> str:
+        return self.task.kind if self.task else "digits"
+
 
 class RoundSettings(Section):
     clients: Clients = 10

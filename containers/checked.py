@@ -96,7 +96,7 @@ class Setting(providers.Provider[Any]):
         super().__init__()
         self._checked, self._key, self._get = checked, key, attrgetter(key)
 
-    def __call__(self) -> Any:
+    def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._get(self._checked())
 
     @property

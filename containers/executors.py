@@ -36,10 +36,10 @@ def _outline(container: Any) -> dict[str, Any]:
         if provider in used and name not in ("settings", "checked")
     }
     kinds = [(choice.family, choice.kind) for _, choice in choices_in(container.checked())]
-    for name, kind in [("tasks", "digits"), *kinds]:
+    for name, kind in [("tasks", container.checked().job.task_kind), *kinds]:
         if name in outline and isinstance(family := getattr(container, name), Registry) and kind in family:
             outline[name] += [len(family.member(kind).overridden)]
-            outline[name] += [_described(entry.creator) for entry in family.entries(kind)]
+            outline[name] += [[entry.plugin, *_described(entry.creator)] for entry in family.entries(kind)]
     return outline
 
 

@@ -15,6 +15,6 @@ TASKS = {
 def chosen_task(settings: Settings, tasks: Callable[[str], Task]) -> Task:
     if settings.job.task is None and settings.job.model:
         raise SettingsError([Problem(("job", "task"), "is needed to train the model in job.model here")])
-    kind = settings.job.task.kind if settings.job.task else "digits"
+    kind = settings.job.task_kind
     with blamed(f"building the task {kind}"):
         return tasks(kind)

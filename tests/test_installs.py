@@ -17,9 +17,7 @@ adapter.load(aggregator.commit())
 """
 USES = {
     "torch": ['python -c "$TORCH"'],
-    "redis": [
-        "kernelyard run digits --set tables.t.dim=1 --set tables.t.store.kind=redis --set tables.t.store.url=$REDIS"
-    ],
+    "redis": ["""kernelyard run digits --set "tables.t={dim: 1, store: {kind: redis, url: '$REDIS'}}" """],
     "split": ["kernelyard split $(find venv -name light_squeezenet.onnx) -o out.onnx"],
     "privacy": ["kernelyard run digits --set protocol=secure --set privacy.epsilon=8 --set job.iterations=2"],
     "dask": ["kernelyard run digits --set simulation.executor=dask"],

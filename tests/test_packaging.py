@@ -23,7 +23,8 @@ def test_the_wheel_runs_beside_a_hosts_own_app_and_config(root, tmp_path, write,
 
 BARE = """
 import sys
-sys.modules.update(dict.fromkeys("torch onnx onnx_ir redis cryptography Crypto dp_accounting distributed matplotlib".split()))
+absent = "torch onnx onnx_ir redis cryptography Crypto dp_accounting distributed matplotlib"
+sys.modules.update(dict.fromkeys(absent.split()))
 from kernelyard import *
 from kernelyard.app.cli import main
 main()

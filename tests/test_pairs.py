@@ -18,7 +18,8 @@ class Bowl(ky.Task):
     '''Clients pull the weights to about 1, report a variance of 0.5, and count their turns.'''
 
     def first_model(self, rng):
-        return {"w": np.zeros(300, "float32"), "head": np.zeros(2), "running_var": np.ones(2), "turns": np.array(0)}
+        buffers = {"running_var": np.ones(2), "turns": np.array(0)}
+        return {"w": np.zeros(300, "float32"), "head": np.zeros(2), **buffers}
 
     def gradient(self, model, plan, share):
         for table in self.tables.values():
@@ -29,18 +30,18 @@ class Bowl(ky.Task):
     def train(self, model, plan, share):
         new = self.gradient(model, plan, share).model
         for name in "w", "head":
-            new[name] = model[name] - (new[name] + plan.get("correction", {}).get(name, 0)).astype(new[name].dtype) / 2
+            new[name] = model[name] - (new[name] + plan.get("correction", {}).get(name, 0)) / 2
         return ky.Update(new, 10, step_size=0.5)
 
     def refine(self, model, plan, share):
         return ky.Update(model)
 
-class Requests(ky.CostMeasurement):
+class Nothing(ky.CostMeasurement):
     def read(self):
         return 0
 
 def register(container):
-    container.cost_measurements.register("nothing", Requests)
+    container.cost_measurements.register("nothing", Nothing)
     container.tasks.register("bowl", Bowl)
 """
 

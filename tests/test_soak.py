@@ -11,9 +11,12 @@ from contextlib import suppress
 
 import numpy as np
 import psutil
+import pytest
 from safetensors.numpy import save_file
 
 import kernelyard as ky
+
+pytestmark = pytest.mark.slow
 
 ITERATIONS = 1000
 

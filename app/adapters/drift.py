@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..client.training import Plan
 from ..errors import TaskError
@@ -27,12 +27,14 @@ class Drift:
             for name, tensor in trained.items()
             if name in corrections
         }
+        self.depth = 0
         self._stepped, self._velocities, self._reaches = False, dict[Any, float](), dict[Any, float]()
 
     def step_size(self, examples: float) -> float:
         if examples and not self._stepped:
             raise TaskError(
-                "FedProx and SCAFFOLD act at the steps of a torch.optim optimizer, and none was taken"
+                "FedProx and SCAFFOLD act at torch.optim's steps on the module's own parameters, "
+                "and none was taken"
             )
         reach = max(self._reaches.values(), default=0.0)
         if not all(math.isclose(other, reach) for other in self._reaches.values()):
@@ -40,6 +42,11 @@ class Drift:
         return reach
 
     def before_step(self, optimizer: Any, closure: Any) -> None:
+        self.depth += 1
+        if self.depth > 1 or getattr(
+            optimizer, "found_inf", False
+        ):  # a step within a step, or one that is skipped
+            return
         ours = self._first or self._corrections
         if not (
             groups := [group for group in optimizer.param_groups if any(p in ours for p in group["params"])]
@@ -53,11 +60,12 @@ class Drift:
             self._measure(optimizer, groups)
         self._stepped = True
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer under a GradScaler divides by it
-        for weight in (p for group in groups for p in group["params"] if p in ours and p.grad is not None):
+        for weight in (p for group in groups for p in group["params"] if p in ours):
             term = (
                 self._mu * (weight.detach() - self._first[weight]) if self._mu else self._corrections[weight]
             )
-            weight.grad = (term * (1 if scale is None else scale) + weight.grad).to(weight.dtype)
+            own = 0 if weight.grad is None else weight.grad  # as for a branch that this client never takes
+            weight.grad = (term * (1 if scale is None else scale) + own).to(weight.dtype)
 
     def _measure(self, optimizer: Any, groups: list[dict[str, Any]]) -> None:
         """How far a constant gradient of 1 would have moved a weight, momentum included."""
@@ -96,8 +104,13 @@ def corrected(tensors: Mapping[str, Any], plan: Plan) -> Iterator[Drift | None]:
 def _hook_every_optimizer() -> None:
     """Once and for good, since PyTorch's table of hooks can't be changed while other threads step."""
 
-    def hook(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if drift := _active.get():
             drift.before_step(optimizer, kwargs.get("closure", *args[1:2]))
 
-    register_optimizer_step_pre_hook(hook)
+    def after(*_: object) -> None:
+        if drift := _active.get():
+            drift.depth -= 1
+
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)

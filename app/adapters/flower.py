@@ -10,7 +10,7 @@ from ..tensors.model import Array, Model, as_model
 
 
 class FlowerClient:
-    """Flower's lists of arrays go by `names`, or else by position: `0`, `1` and so on. The plan is the config."""
+    """Its arrays go by `names`, or else by position: `0`, `1` and so on. The plan is the config."""
 
     def __init__(self, client: Any, names: Sequence[str] | None = None) -> None:
         self._client = getattr(client, "numpy_client", client)  # which undoes `to_client()`

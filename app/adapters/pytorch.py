@@ -26,7 +26,7 @@ Fitted = int | tuple[int, Mapping[str, float]]
 
 
 class TorchModel:
-    """The tensors of a module's state dict, or only its trainable ones. Tied weights go by their first name."""
+    """A module's state dict, or only its trainable part. Tied weights go by their first name."""
 
     def __init__(self, module: Any, trainable_only: bool = False) -> None:
         self.module, self._ties, firsts = module, dict[str, str](), dict[object, str]()
@@ -49,7 +49,7 @@ class TorchModel:
         return {name: _array(tensor) for name, tensor in self._tensors().items()}
 
     def state_dict(self, model: Model) -> dict[str, Any]:
-        """For a strict `load_state_dict`: the model under all its names, and the rest as the module has it."""
+        """For a strict `load_state_dict`: the model under all its names, and the module's other tensors."""
         tensors = self._from(model)
         return dict(self.module.state_dict()) | {name: tensors[first] for name, first in self._ties.items()}
 
@@ -173,14 +173,16 @@ def _seeded(seed: Any) -> Iterator[None]:
 
 def _fitted(result: Any) -> tuple[float, Mapping[str, float]]:
     weight, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-    if not (isinstance(weight, int | np.integer) and isinstance(metrics, Mapping)):
+    weight = weight.item() if getattr(weight, "shape", None) == () else weight
+    if not (isinstance(weight, int) and isinstance(metrics, Mapping)):
         raise TaskError(f"fit should return the number of examples, or that and metrics, not {result!r:.100}")
-    return int(weight), {name: v.detach() if torch.is_tensor(v) else v for name, v in metrics.items()}
+    return weight, {name: v.detach() if torch.is_tensor(v) else v for name, v in metrics.items()}
 
 
 def _is_constant(tensor: Any) -> bool:
     """A buffer that no mean could be taken of, such as a causal mask or a table of rotations."""
-    return not isinstance(tensor, torch.nn.Parameter) and (tensor.is_complex() or not tensor.isfinite().all())
+    is_mask = tensor.ndim > 1 and not tensor.isfinite().all()
+    return not isinstance(tensor, torch.nn.Parameter) and (tensor.is_complex() or is_mask)
 
 
 def _spec(name: str, tensor: Any) -> TensorSpec:

@@ -29,7 +29,7 @@ from .initializers import Initializer
 from .stores.store import RowStore
 from .stores.write_behind import WriteBehind
 
-FORMAT = 1
+ROW_FORMAT = 1
 
 _LARGEST_GRADIENT = np.float32(1e15)  # squares of these can add up for a long time in float32
 _RECEIPTS = 64
@@ -66,7 +66,7 @@ class Table:
         self._width = max(span.stop for span in self._columns.values())
         self._key = int.from_bytes(hashlib.sha256(f"{settings.job.seed}/{name}".encode()).digest()[:7])
         self._identity = {
-            "format": FORMAT,
+            "format": ROW_FORMAT,
             "dim": self.dim,
             "optimizer": [chosen.optimizer.kind, *self._columns],
             "init": _described(chosen.init, self._initializer),

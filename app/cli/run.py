@@ -47,7 +47,7 @@ def wiring(container: Container) -> Table:
     settings = container.checked()
     rounds = settings.rounds
     rows = {
-        "task": settings.job.task or settings.job.model or "digits",
+        "task": settings.job.task or settings.job.model or settings.job.task_kind,
         "protocol": f"{settings.protocol}: {', '.join(container.protocol().kernels)}",
         "rounds": f"{rounds.clients} clients, quorum {rounds.quorum}, deadline {rounds.deadline:g}s",
         "aggregation": settings.aggregation,

@@ -16,6 +16,7 @@ from urllib.parse import quote, urlsplit
 
 import numpy as np
 
+from ...config.secrets import masked
 from ..errors import ConnectionFailed, Refusal, TensorError
 from ..rounds.messages import GetModel, Reply, Request, StartJob, UpdateModel
 from ..tensors.wire import decode, encode
@@ -47,7 +48,7 @@ class Connection:
         cert: File,
         key: File,
     ) -> None:
-        self.url, self._patience = str(url).rstrip("/"), patience
+        self.url, self._patience = masked("url", str(url).rstrip("/")), patience
         self._headers = (
             {CLIENT: quote(checked_id(client_id))}
             if client_id is not None
@@ -58,7 +59,7 @@ class Connection:
                 raise ConnectionFailed("the token holds characters that no token has")
             self._headers["Authorization"] = f"Bearer {token.strip()}"
         try:
-            address = urlsplit(self.url)
+            address = urlsplit(str(url).rstrip("/"))
             if not address.hostname or address.scheme not in (
                 ("https",) if ca or cert else ("https", "http")
             ):
@@ -68,12 +69,13 @@ class Connection:
                 if address.scheme == "https"
                 else HTTPConnection
             )
-            self._http = kind(address.hostname, address.port or None, timeout=30)
+            port = {"http": 80, "https": 443}[address.scheme] if address.port is None else address.port
+            self._http = kind(address.hostname, port, timeout=30)
         except (OSError, ValueError, HTTPException) as error:
-            raise ConnectionFailed(f"can't connect to {url}: {error}") from error
+            raise ConnectionFailed(f"can't connect to {self.url}: {error}") from error
         self._prefix = quote(address.path, "/%")
         self._ahead: list[Reply] = []
-        self._last_used = 0.0
+        self._last_used, self._process = 0.0, os.getpid()
         self.reads_ahead = False
         """Whether to ask, with a request, for those that follow it in a plain turn."""
 
@@ -135,12 +137,13 @@ class Connection:
             raise
 
     def _post(self, path: str, body: Any, headers: dict[str, str]) -> HTTPResponse:
-        if time.monotonic() - self._last_used > _IDLE:
-            self._http.close()
+        if time.monotonic() - self._last_used > _IDLE or self._process != os.getpid():
+            self._http.close()  # a forked child must not read its parent's replies
+            self._process = os.getpid()
         if self._http.sock is None:
             self._http.connect()
             cast(socket, self._http.sock).settimeout(_WAIT + 100)
-        with suppress(BrokenPipeError, ConnectionResetError):  # a refusal can come before the body has gone
+        with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):  # a refusal can come early
             self._http.request("POST", path, body, headers)
         response, self._last_used = self._http.getresponse(), time.monotonic()
         return response
@@ -154,7 +157,8 @@ class Connection:
             return Refusal(about["code"], about["message"], about["retry_after"])
         except (ValueError, LookupError, TypeError):
             return ConnectionFailed(
-                f"{self.url} is no Kernelyard service: status {response.status}, {text[:200]!r}"
+                f"{self.url} is no Kernelyard service, or a proxy refused: "
+                f"status {response.status}, {text[:200]!r}"
             )
 
 

@@ -45,7 +45,7 @@ def curves(title: str, by_run: Mapping[int, Curve], names: Sequence[str]) -> Mar
 
 
 def participation(title: str, history: Sequence[Record], run: int) -> Markup:
-    """A cell for each client and iteration. Where there are too many, a cell shows the share that took part."""
+    """A cell for each client and iteration. Where there are too many, a cell is shaded for several."""
     clients = sorted({client for record in history for client in record.clients}, key=_naturally)
     rows, first, last = (
         {client: row for row, client in enumerate(clients)},

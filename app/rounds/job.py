@@ -106,8 +106,7 @@ class Job:
                 self.aggregator.restore(stored[0].model, stored[1])
                 self.commit = Commit(Published(self.aggregator.model), stored[0].record)
                 self.stages.open(self, stored[1], self.commit.iteration)
-                for line in self.store.history.read() if self.stages.stages else ():
-                    self.counted |= dict.fromkeys(line["clients"], line["iteration"])
+                self.counted = self.store.counted(self.commit.iteration) if self.stages.stages else {}
             else:
                 self.stages.open(self, {}, 0)
                 self.commit = self._save(Record(iteration=0, time=time.time()))

@@ -21,6 +21,7 @@ from .engine import Engine
 from .replies import Call, reply_response
 
 _MOST_FOLLOWING = 3
+_MOST_EARLIER = 1024  # earlier replies travel in a header, and proxies allow few kilobytes of those
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Exchange:
                 self.pending = reply
                 return None
             self.answered.append(reply)
-            if vars(reply).get("tensors") is not None:
+            if vars(reply).get("tensors") is not None or len(reply.model_dump_json()) > _MOST_EARLIER:
                 break
         return self.response()
 

@@ -1,6 +1,6 @@
 """What a simulation's clients remember from one iteration to the next."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Container
 from pathlib import Path
 
@@ -16,9 +16,11 @@ Owner = tuple[str, str]
 class Memories:
     """Each client's, by part. Those in use are stored before each commit, so that a job resumes exactly."""
 
-    def __init__(self, folder: Path, iteration: int) -> None:
+    def __init__(self, folder: Path, iteration: int, keep: int = 1) -> None:
         self._folder, self._kept, self._lent = folder, dict[Owner, Memory](), dict[Owner, Memory]()
         self._saved_at: dict[Owner, int] = {}
+        self._needed = deque([{number for number, _ in self._files()}], keep)
+        """The files of each commit that is kept."""
         with explained(f"read the clients' state in {folder}"):
             for number, path in self._files():
                 if number > iteration:  # its commit never came
@@ -31,7 +33,7 @@ class Memories:
 
     def save(self, iteration: int) -> None:
         if used := self._used():
-            needed = {*self._saved_at.values(), iteration}
+            needed = {iteration}.union(*self._needed)
             with explained(f"write the clients' state to {self._folder}"):
                 self._folder.mkdir(exist_ok=True)
                 write_file(self._folder / f"{iteration:06}.safetensors", encode(_flat(used)))
@@ -42,6 +44,7 @@ class Memories:
     def committed(self, iteration: int, busy: Container[str]) -> None:
         """Take back what was lent, except from those who are `busy` with a turn."""
         self._keep(self._used(), iteration)
+        self._needed.append(set(self._saved_at.values()))
         self._lent = {owner: memory for owner, memory in self._lent.items() if owner[0] in busy}
 
     def _used(self) -> dict[Owner, Memory]:

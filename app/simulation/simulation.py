@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -73,7 +73,7 @@ class Simulation:
             executor,
             blueprints,
         )
-        self._as_built = _plain_attributes(task)
+        executor.note_built(task)
         self._indices = {f"client-{index}": index for index in range(settings.population)}
 
     def run(
@@ -88,9 +88,9 @@ class Simulation:
         job = self._jobs(
             self.first_model, state_dir=self.state_dir, buffers=buffers, roster=roster, clock=clock
         )
-        with job, self._executor.opened(partial(self._blueprint, _plain_attributes(self.task))):
+        with job, self._executor.opened(self._blueprints, self.task):
             dispatcher, start = self._dispatchers(job), job.commit.iteration
-            self._memories = Memories(self.state_dir / "clients", start)
+            self._memories = Memories(self.state_dir / "clients", start, self.settings.job.keep)
             self.task.tables, job.evaluator, job.before_commit = job.tables, "evaluator", self._memories.save
             on_progress(start, metrics := self._evaluate(dispatcher))
             cohort = Cohort(dispatcher, clock, self._executor)
@@ -108,10 +108,6 @@ class Simulation:
                 costs.by_kernel(),
                 costs.by_client(),
             )
-
-    def _blueprint(self, attributes: dict[str, object]) -> Blueprint:
-        changed = {f"task.{name}": value for name, value in attributes.items() - self._as_built.items()}
-        return replace(blueprint := self._blueprints(), outline={**blueprint.outline, **changed})
 
     def _iterate(self, job: Job, cohort: Cohort) -> int:
         self._participants: dict[str, Participant] = {}
@@ -150,13 +146,6 @@ class Simulation:
         steps = evaluation(evaluator(self.task), job.commit.model, job.commit.iteration, Plan())
         Turn(dispatcher, "evaluator", steps).proceed()
         return job.evaluations.current.means | job.commit.record.spent
-
-
-def _plain_attributes(task: Task) -> dict[str, object]:
-    """Those that a user might set by hand."""
-    plain = (int, float, str, Path)
-    public = {name: v for name, v in vars(task).items() if isinstance(v, plain) and not name.startswith("_")}
-    return {"__class__": type(task), **public}
 
 
 def _new_folder(parent: Path, name: str) -> Path:

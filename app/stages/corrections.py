@@ -75,19 +75,28 @@ class Scaffold(Stage):
     def count(self, attempt: "Attempt", update: UpdateModel, base: Model, onward: Onward) -> UpdateModel:
         tensors = dict(update.tensors)
         shift, control = tensors.pop(_CONTROL, np.empty(())), self.state["control"]
-        lost = tensors.pop(_LOST, None) is not None
+        if (lost := tensors.pop(_LOST, None)) is None or lost.shape:
+            raise TensorError(f"tensor {_LOST!r} should be one bool: upgrade the client")
         if (shift.shape, shift.dtype) != (control.shape, control.dtype) or not (np.abs(shift) < 1e30).all():
             raise TensorError(f"tensor {_CONTROL!r} should hold {len(control)} finite float32 values")
         counted = onward(update.model_copy(update={"tensors": tensors}))
         attempt.sums[self.name] = attempt.sums.get(self.name, 0.0) + shift.astype(np.float64)
-        attempt.sums[_LOST] = attempt.sums.get(_LOST) or lost
+        attempt.sums[_LOST] = attempt.sums.get(_LOST, 0) + bool(lost)
         return counted
 
     def commit(self, attempt: "Attempt", onward: Callable[[], None]) -> None:
-        """Our variate must stay the mean of the clients'. If one has lost its own, all start again from zero."""
+        """Our variate must stay the mean of the clients'. If one has lost its own, all start again from zero.
+
+        So they do when there are more clients than we knew of, since one may be back under a new name.
+        """
         onward()
-        control = (self.state["control"] + attempt.sums[self.name] / self._population).astype(np.float32)
-        if attempt.sums[_LOST]:
+        known = self.job.counted.keys()
+        population, newcomers = (
+            max(self._population, len(known)),
+            [c for c in attempt.reports.clients if c not in known],
+        )
+        control = (self.state["control"] + attempt.sums[self.name] / population).astype(np.float32)
+        if attempt.sums[_LOST] or len(known) + len(newcomers) > population:
             self.state = {"control": np.zeros_like(control), "since": np.array(attempt.iteration)}
         else:
             self.state = {**self.state, "control": control}
@@ -120,5 +129,4 @@ class ControlVariate(ClientStage):
         change = Flat.of_parameters(base, terms["roles"]).change(model := as_model(update.model))
         shift = -change / update.step_size - self._servers if update.step_size else change * 0
         self.memory["shift"] = shift.astype(np.float32)
-        lost = {_LOST: np.empty(0)} if self._lost else {}
-        return replace(update, model=model | {_CONTROL: self.memory["shift"]} | lost)
+        return replace(update, model=model | {_CONTROL: self.memory["shift"], _LOST: np.array(self._lost)})

@@ -28,11 +28,12 @@ def sync_folder(path: Path) -> None:
 
 
 @contextmanager
-def explained(action: str) -> Iterator[None]:
+def explained(action: str, *also: type[Exception]) -> Iterator[None]:
     """Turn a failing disk into a `StateError`."""
+    failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
-    except OSError as error:
+    except failures as error:
         raise StateError(f"can't {action}: {error}") from error
 
 

@@ -75,6 +75,11 @@ class Store:
                 self.history.append(record.model_dump())
             return Commit(Published(model), record), read_model(optimizer)
 
+    def counted(self, until: int) -> dict[str, int]:
+        """The last iteration, up to `until`, that each client was counted in."""
+        clients = {line["iteration"]: line["clients"] for line in self.history.read()}
+        return {client: number for number in sorted(clients) if number <= until for client in clients[number]}
+
     def save(self, commit: Commit, optimizer_state: Model) -> None:
         """When this returns the commit is on disk. When it raises, the one before is still the last."""
         draft, final = self._commits / "draft", self.model_path(commit.iteration).parent

@@ -24,8 +24,8 @@ class Catalogue:
 
     def __init__(self, folder: Path, width: int) -> None:
         with ExitStack() as undo:
-            self._database: Any = undo.enter_context(lmdb.open(str(folder), map_size=1 << 40, max_dbs=3))
-            self._segments, self._notes = map(self._database.open_db, (b"segments", b"notes"))
+            self._database: Any = undo.enter_context(lmdb.open(str(folder), map_size=1 << 40, max_dbs=4))
+            self._segments, self._notes = map(self._database.open_db, (b"segments", b"table"))
             self._single_rows = self._database.open_db(b"rows", integerkey=True)
             self.width = self._stored_width(width)
             self.close = undo.pop_all().close
@@ -57,8 +57,6 @@ class Catalogue:
                 transaction.delete(segment.to_bytes(8))
             for name, note in notes.items():
                 transaction.put(name.encode(), note, db=self._notes)
-            layout = {"format": FORMAT, "width": self.width}
-            transaction.put(b"layout", json.dumps(layout).encode(), overwrite=False, db=self._notes)
 
     def drain_format_1(self) -> Iterator[tuple[Array, Array]]:
         """Format 1 had a value for each row. Each batch of those is deleted when the next is asked for."""
@@ -75,9 +73,20 @@ class Catalogue:
             return list(itertools.islice(transaction.cursor(), count))
 
     def _stored_width(self, wanted: int) -> int:
-        """The rows keep their own width, since a table that wants another is refused only later."""
-        if layout := json.loads(self.note("layout") or b"{}"):
-            if layout["format"] != FORMAT:
+        """The rows keep their own width, since a table that wants another is refused only later.
+
+        The layout takes the place of format 1's notes, where every release looks for a format's number.
+        """
+        about = self._database.open_db(b"notes")
+        first_row = self._first_single_rows(1)
+        with self._database.begin(about, write=True) as transaction:
+            layout = json.loads(transaction.get(b"identity", b'{"format": 1}'))
+            if layout["format"] > FORMAT:
                 raise OSError(f"it has format {layout['format']}, and this release reads up to {FORMAT}")
-            return int(layout["width"])
-        return next((len(row) // 4 for _, row in self._first_single_rows(1)), wanted)
+            if layout["format"] == 1:
+                transaction.cursor(self._notes).putmulti(list(transaction.cursor()))
+                transaction.drop(about, delete=False)
+            if not transaction.stat(self._segments)["entries"]:
+                layout = {"format": FORMAT, "width": len(first_row[0][1]) // 4 if first_row else wanted}
+                transaction.put(b"identity", json.dumps(layout).encode())
+        return int(layout["width"])

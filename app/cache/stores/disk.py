@@ -1,5 +1,4 @@
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,7 +6,7 @@ from pydantic import ByteSize
 
 from ....config.options import Options as BaseOptions
 from ...errors import StateError
-from ...state.durable import only_writer
+from ...state.durable import explained, only_writer
 from ...tensors.model import Array
 from .store import Notes, RowStore
 
@@ -82,11 +81,7 @@ class DiskStore(RowStore):
             self._segments.release(emptied)
             self._unsettled = None
 
-    @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def _explained(self, action: str) -> AbstractContextManager[None]:
         import lmdb
 
-        try:
-            yield
-        except (OSError, lmdb.Error) as error:
-            raise StateError(f"can't {action} the table in {self._folder}: {error}") from error
+        return explained(f"{action} the table in {self._folder}", lmdb.Error)

@@ -4,9 +4,10 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from ....config.options import Options as BaseOptions, Seconds
 from ....config.settings import Settings
@@ -15,8 +16,9 @@ from ...errors import ConnectionFailed, KernelyardError, TaskError, cause
 from ...extras import needs_extra
 from ...kernels.pool import usable_cores
 from ..clients import SimulatedClient
+from ..task import Task
 from . import worker
-from .executor import Blueprint, Executor
+from .executor import Blueprint, Executor, refuse_changes
 
 _PIECES = 4  # of each worker's part, so that a quick worker can take over from a slow one
 
@@ -47,11 +49,15 @@ class Dask(Executor):
         if settings.tables:
             yield "can't work with tables: a task that is run again would push twice"
 
+    def note_built(self, task: Task) -> None:
+        self._as_built = _attributes(task)
+
     @contextmanager
-    def opened(self, blueprints: Callable[[], Blueprint]) -> Iterator[None]:
+    def opened(self, blueprints: Callable[[], Blueprint], task: Task) -> Iterator[None]:
         import dask
         from distributed import Client
 
+        refuse_changes(_attributes(task), self._as_built)
         self._blueprint, options = blueprints(), self.options
         self._blueprint.container()  # an error is quicker and clearer here than on a worker
         self._models: dict[int, Any] = {}
@@ -126,6 +132,15 @@ class Dask(Executor):
             finally:
                 for name in os.environ.keys() - environment:  # Dask sets its workers' variables here
                     del os.environ[name]
+
+
+def _attributes(task: Task) -> dict[str, object]:
+    """Those that a user might set by hand."""
+    plain = (int, float, str, Path, list, tuple, dict, BaseModel)
+    public = {name: value for name, value in vars(task).items() if name[0] != "_" and name != "tables"}
+    return {"task": id(task)} | {
+        f"task.{name}": repr(v) for name, v in public.items() if isinstance(v, plain)
+    }
 
 
 class _Awaited:

@@ -10,6 +10,7 @@ from ....config.options import Configurable
 from ....config.settings import Settings
 from ...client.training import Training, Update
 from ...errors import RegistrationError, SettingsError
+from ..task import Task
 
 _ADVICE = "Workers build their own container from the settings, so do it in a function listed under `plugins`"
 
@@ -29,9 +30,13 @@ class Blueprint:
             container, outline = self.build(self.settings)
         except SettingsError as error:
             raise RegistrationError(f"a registration can't reach the workers: {error}. {_ADVICE}") from None
-        if changed := [name for name in self.outline if self.outline[name] != outline.get(name)]:
-            raise RegistrationError(f"the change to {', '.join(changed)} can't reach the workers. {_ADVICE}")
+        refuse_changes(self.outline, outline)
         return container
+
+
+def refuse_changes(here: Mapping[str, Any], there: Mapping[str, Any]) -> None:
+    if changed := [name for name in here if here[name] != there.get(name)]:
+        raise RegistrationError(f"the change to {', '.join(changed)} can't reach the workers. {_ADVICE}")
 
 
 class Executor(Configurable):
@@ -41,7 +46,10 @@ class Executor(Configurable):
         """What in the other settings it can't work with."""
         return iter(())
 
-    def opened(self, blueprints: Callable[[], Blueprint]) -> AbstractContextManager[object]:
+    def note_built(self, task: Task) -> None:
+        """The task as the container made it, before anyone could change it."""
+
+    def opened(self, blueprints: Callable[[], Blueprint], task: Task) -> AbstractContextManager[object]:
         """`start` is called within this."""
         return nullcontext()
 

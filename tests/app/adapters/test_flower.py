@@ -20,7 +20,8 @@ class Silent(NumPyClient):
         return [np.full(size, size, ("float32", "float64")[size % 2]) for size in range(12)]
 
     def fit(self, parameters, config):
-        return [p * config["rate"] + self.examples for p in parameters], self.examples, {"n": 1, "note": "text"}
+        trained = [array * config["rate"] + self.examples for array in parameters]
+        return trained, self.examples, {"n": 1, "note": "text"}
 
 class Judge(Silent):
     def evaluate(self, parameters, config):

@@ -199,7 +199,7 @@ def test_a_layer_that_merges_when_evaluated_is_loaded_unmerged_and_a_mask_stays_
         def __init__(self):
             super().__init__()
             self.low, self.frozen = nn.Parameter(torch.zeros(())), 10.0
-            self.register_buffer("mask", torch.tensor(-torch.inf))
+            self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(2))
 
         def train(self, mode=True):
             self.frozen += (self.training - mode) * self.low.item()
@@ -207,3 +207,24 @@ def test_a_layer_that_merges_when_evaluated_is_loaded_unmerged_and_a_mask_stays_
 
     evaluate = ky.TorchModel(Merging()).evaluator(lambda module, plan: module.frozen)
     assert [evaluate({"low": np.float32(value)}, ky.Plan()) for value in (1, 2)] == [11, 12]
+
+
+def test_a_correction_reaches_unused_weights_once_through_a_subclass_and_not_in_a_skipped_step():
+    class Wrapped(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    def fit(module, plan):
+        torch.optim.SGD(module.parameters())  # from now on, the base class's step is hooked too
+        Wrapped(module.parameters(), 0.1).step()
+        fused, scaler = torch.optim.SGD(module.parameters(), 0.1, fused=True), torch.amp.GradScaler("cpu")
+        for factor in torch.inf, 0:
+            fused.zero_grad()
+            scaler.scale(module.weight.sum() * factor).backward()
+            scaler.step(fused)
+            scaler.update()
+        return torch.tensor(1)
+
+    train = ky.TorchModel(nn.Linear(1, 1, bias=False)).trainer(fit)
+    update = train({"weight": np.float32([[0]])}, ky.Plan(correction={"weight": np.float32([[1]])}))
+    assert (update.model["weight"].item(), update.step_size) == pytest.approx((-0.2, 0.2))

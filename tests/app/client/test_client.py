@@ -97,3 +97,26 @@ def test_a_client_loads_no_numba_and_no_server(shell):
     assert "http.client" in modules
     for name in "numba", "starlette", "dependency_injector", "app.service", "rounds.job", "app.aggregator":
         assert name not in modules
+
+
+def test_a_plan_may_be_longer_than_a_header(served):
+    service = served(MODEL, **ONE | {"job": {"iterations": 2, "plan": {"classes": list(range(20_000))}}})
+    assert ky.Client(service.url, patience=1).run(step)["w"][0] == 2
+
+
+FORKING = """
+import os, sys, kernelyard as ky
+table = ky.Client(sys.argv[1], patience=1).table("t")
+rows, child = table.pull(range(2)), os.fork()
+right = all((table.pull(int(not child)) == rows[int(not child)]).all() for _ in range(200))
+sys.exit(not right or (child and os.wait()[1] > 0))
+"""
+
+
+def test_a_served_table_gives_each_process_its_own_rows_after_a_fork(served, shell):
+    assert not shell("python", "-c", FORKING, served(MODEL, tables={"t": {"dim": 3}}, **ONE).url).stderr
+
+
+def test_an_address_needs_no_port_and_its_secrets_are_not_shown():
+    connection = ky.Client("https://user:hunter2@[::1]/fl?accessToken=hunter2").connect()
+    assert (connection._http.host, connection._http.port, "hunter2" in connection.url) == ("::1", 443, False)

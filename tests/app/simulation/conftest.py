@@ -12,7 +12,8 @@ class Mixed(ky.Task):
     """Each client remembers something, so a lost or repeated step shows in the model."""
 
     def first_model(self, rng):
-        return {"w": rng.normal(size=3000), "half": np.ones(3, "float16"), "n": np.array(2**60), "b": np.zeros(9, bool)}
+        floats = {"w": rng.normal(size=3000), "half": np.ones(3, "float16")}
+        return floats | {"n": np.array(2**60), "b": np.zeros(9, bool)}
 
     def train(self, model, plan, share):
         share.state["seen"] = share.state.get("seen", 0) + share.rng.normal(size=3000)

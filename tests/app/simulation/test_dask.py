@@ -99,6 +99,6 @@ def test_tables_and_an_absent_scheduler_are_refused(outcome, port):
 
 
 def test_an_attribute_that_was_set_on_the_task_by_hand_is_an_error(mixed, tmp_path):
-    (simulation := mixed("simulation.executor=dask").simulation()).task.rate = 5
+    (simulation := mixed("simulation.executor=dask").simulation()).task.rate = {"first": 5}
     with pytest.raises(ky.KernelyardError, match=r"task\.rate can't reach the workers"):
         simulation.run(state_dir=tmp_path / "state")

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -18,6 +20,9 @@ def test_a_run_that_fails_halfway_resumes_to_the_same_bytes(outcome, tmp_path, f
                 "rounds.clients=14",
                 "job.plan.raises=7",
             )
+    np.testing.assert_equal(outcome(*common, "job.state_dir=state"), outcome(*common))
+    for commit in sorted(tmp_path.glob("state/commits/*"))[-2:]:
+        shutil.rmtree(commit)
     np.testing.assert_equal(outcome(*common, "job.state_dir=state"), outcome(*common))
     assert len(list((tmp_path / "state/clients").iterdir())) < 9
 

@@ -151,3 +151,12 @@ def test_scaffold_is_unbiased_after_a_client_has_lost_its_variate(build):
             if iteration == 10:
                 del federation._participants["a"]
     assert federation.model["w"] == pytest.approx(9, abs=1e-3)
+
+
+def test_scaffold_is_unbiased_after_a_client_is_back_under_a_new_name(build):
+    with Federation(
+        build(correction="scaffold", rounds={"clients": 2}, job={"iterations": 80}), {"w": np.zeros(1)}
+    ) as federation:
+        for iteration in range(80):
+            federation.iterate({"ac"[iteration > 10]: quadratic(1, 0), "b": quadratic(9, 10)})
+    assert federation.model["w"] == pytest.approx(9, abs=1e-3)
