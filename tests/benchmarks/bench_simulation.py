@@ -79,9 +79,9 @@ def rows(sides):
         sides.ours(on_dask, 1),
         1.6,
     )
-    seconds, halfway, end = sides.ours(idle, 10_000, 100, 1000)
+    seconds, halfway, end = sides.ours(idle, 10_000, 100, 3000)
     yield Row("100 of 10,000 idle clients: a client", seconds, "5,000 a second", 1 / 5000, 1)
-    yield Row("100 of 10,000 idle clients: peak memory, 1,000 iterations", end, "500", halfway, 0.98, "MB")
+    yield Row("100 of 10,000 idle clients: peak memory, 3,000 iterations", end, "1,500", halfway, 0.98, "MB")
     yield Row(
         "1,000 of 100,000 idle clients: a client",
         sides.ours(idle, 100_000, 1000, 100)[0],
