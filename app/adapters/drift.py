@@ -42,15 +42,10 @@ class Drift:
         return reach
 
     def before_step(self, optimizer: Any, closure: Any) -> None:
-        self.depth += 1
-        if self.depth > 1 or getattr(
-            optimizer, "found_inf", False
-        ):  # a step within a step, or one that is skipped
-            return
-        ours = self._first or self._corrections
-        if not (
-            groups := [group for group in optimizer.param_groups if any(p in ours for p in group["params"])]
-        ):
+        self.depth += 1  # a subclass's step may call its parent's
+        ours, overflowed = self._first or self._corrections, getattr(optimizer, "found_inf", False)
+        groups = [group for group in optimizer.param_groups if any(p in ours for p in group["params"])]
+        if self.depth > 1 or overflowed or not groups:
             return
         if closure:
             raise TaskError(
@@ -61,9 +56,7 @@ class Drift:
         self._stepped = True
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer under a GradScaler divides by it
         for weight in (p for group in groups for p in group["params"] if p in ours):
-            term = (
-                self._mu * (weight.detach() - self._first[weight]) if self._mu else self._corrections[weight]
-            )
+            term = self._mu * (weight.detach() - ours[weight]) if self._mu else ours[weight]
             own = 0 if weight.grad is None else weight.grad  # as for a branch that this client never takes
             weight.grad = (term * (1 if scale is None else scale) + own).to(weight.dtype)
 

@@ -1,5 +1,6 @@
 """`kernelyard serve`."""
 
+import gc
 import logging
 import resource
 import socket
@@ -48,6 +49,9 @@ def serve(container: Container) -> None:
                 )
 
         service.job.watchers.append(show)
+        # Waiting clients hold many young objects, so collect less often, and pass over what start-up loaded.
+        gc.freeze()
+        gc.set_threshold(20_000)
         _Server(config).run([listener])
 
 

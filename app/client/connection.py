@@ -8,11 +8,10 @@ import ssl
 import time
 import uuid
 from contextlib import suppress
-from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from socket import socket
 from typing import Any, cast
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 import numpy as np
 
@@ -60,17 +59,7 @@ class Connection:
             self._headers["Authorization"] = f"Bearer {token.strip()}"
         try:
             address = urlsplit(str(url).rstrip("/"))
-            if not address.hostname or address.scheme not in (
-                ("https",) if ca or cert else ("https", "http")
-            ):
-                raise ValueError("it should start with https://" + ("" if ca or cert else " or http://"))
-            kind = (
-                partial(HTTPSConnection, context=_tls(ca, cert, key))
-                if address.scheme == "https"
-                else HTTPConnection
-            )
-            port = {"http": 80, "https": 443}[address.scheme] if address.port is None else address.port
-            self._http = kind(address.hostname, port, timeout=30)
+            self._http = _connection_to(address, ca, cert, key)
         except (OSError, ValueError, HTTPException) as error:
             raise ConnectionFailed(f"can't connect to {self.url}: {error}") from error
         self._prefix = quote(address.path, "/%")
@@ -166,19 +155,23 @@ def _download(response: HTTPResponse) -> Any:
     if response.length is None:  # a proxy sends it in chunks
         return bytearray(response.read())
     data = np.empty(response.length, np.uint8).data
-    for piece in tracked(
-        (data[at : at + _PIECE] for at in range(0, len(data), _PIECE)), "receiving", len(data)
-    ):
+    pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+    for piece in tracked(pieces, "receiving", len(data)):
         if response.readinto(piece) < len(piece):
             raise ConnectionResetError("the reply was cut short")
     return data
 
 
-def _tls(ca: File, cert: File, key: File) -> ssl.SSLContext:
+def _connection_to(address: SplitResult, ca: File, cert: File, key: File) -> HTTPConnection:
+    host, port = address.hostname, address.port
+    if host and address.scheme == "http" and not (ca or cert):
+        return HTTPConnection(host, 80 if port is None else port, timeout=30)
+    if not (host and address.scheme == "https"):
+        raise ValueError("it should start with https://" + ("" if ca or cert else " or http://"))
     context = ssl.create_default_context(cafile=ca)
     if cert:
         context.load_cert_chain(cert, key)
-    return context
+    return HTTPSConnection(host, 443 if port is None else port, timeout=30, context=context)
 
 
 def _is_distrust(error: Exception) -> bool:

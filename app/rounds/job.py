@@ -113,10 +113,10 @@ class Job:
             self.id = self.store.job if self.store else self.id
             self.evaluations = Evaluations(self.store, self.commit.iteration)
             stack.callback(self.evaluations.record)
-            self._summary = SummaryWriter(self.store.folder, self._description()) if self.store else None
-            self._resumed_from = self.commit.iteration
-            self._summarise()
-            stack.callback(self._summarise)
+            if self.store:
+                resumed = self.commit.iteration > 0
+                self._summary = SummaryWriter(self.store.folder, self._description(), self._totals, resumed)
+                stack.callback(self._summary.write)
             self._resources = stack.pop_all()
         return self
 
@@ -259,8 +259,8 @@ class Job:
         self.commit, self.failures, self._failure_limit = commit, 0, self.settings.rounds.max_failures
         self.counted |= dict.fromkeys(record.clients if self.stages.stages else (), commit.iteration)
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
-        if self._summary and (self._summary.due or self.state == "finished"):
-            self._summarise()
+        if self._summary:
+            self._summary.committed(last=self.state == "finished")
         try:
             if inspect.iscoroutine(outcome := self._on_commit(commit)):
                 self.run_coroutine(outcome)
@@ -278,11 +278,9 @@ class Job:
             self.store.save(commit, self.aggregator.version.state | self.stages.state)
         return commit
 
-    def _summarise(self) -> None:
-        """A start that has added no commit leaves the summary of those that did."""
-        if self._summary and not 0 < self._resumed_from == self.commit.iteration:
-            costs, client_costs = self.ledger.by_kernel(), self.ledger.by_client()
-            self._summary.write(costs=costs, client_costs=client_costs, tables=self.status()["tables"])
+    def _totals(self) -> dict[str, Any]:
+        costs = {"costs": self.ledger.by_kernel(), "client_costs": self.ledger.by_client()}
+        return costs | {"tables": self.status()["tables"]}
 
     def _fail(self, attempt: Attempt, error: BaseException) -> None:
         self.failures += 1

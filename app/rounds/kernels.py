@@ -1,7 +1,7 @@
 """Round kernels: the handlers of the protocol's steps."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from ...config.options import Configurable
 from ..errors import Refusal
@@ -85,7 +85,7 @@ class GetModelKernel(RoundKernel):
     """Returns the last commit."""
 
     request = GetModel
-    roles = ("client", "worker", "admin")
+    roles = get_args(Role)
     exclusive = False
 
     def handle(self, job: "Job", client: str, request: GetModel) -> CommittedModel:

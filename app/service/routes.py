@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
 from ..errors import RegistrationError
-from ..rounds.kernels import RoundKernel
+from ..rounds.kernels import Role, RoundKernel
 from .bodies import Bodies
 from .engine import Engine
 from .metrics import Metrics
@@ -17,7 +17,7 @@ from .replies import Call, Route, as_json
 from .rounds import RoundRoute
 
 ANYONE: tuple[str, ...] = ()
-MEMBERS = ("client", "worker", "admin")
+MEMBERS = get_args(Role)
 ADMINS = ("admin",)
 
 

@@ -113,11 +113,13 @@ class Service:
             response = await self._respond(Request(scope, receive), path, costs)
         except Refusal as refusal:
             response = refusal_response(refusal)
+            _release(refusal)
         except Exception as error:
             logger.error("%r failed: %s", path, error, exc_info=not isinstance(error, KernelyardError))
             passing = isinstance(error, StateError)
             reason = "the server's log says why"
             response = refusal_response(Refusal("unavailable" if passing else "failed", reason))
+            _release(error)
         seconds = time.perf_counter() - start
         response.headers["Server-Timing"] = server_timing(costs, self.job.ledger, total=seconds)
         self._metrics.observe(path if path in self._routes else "other", response.status_code, seconds)
@@ -160,3 +162,9 @@ class Service:
         if claimed_id(request) not in (None, checked_id(identity.client)):
             raise Refusal("forbidden", f"these credentials are those of {identity.client!r}")
         return identity
+
+
+def _release(error: BaseException | None) -> None:
+    """Its frames hold the upload, in a cycle with a future, and would keep it until the next collection."""
+    while error:
+        error.__traceback__, error = None, error.__context__

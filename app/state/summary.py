@@ -1,7 +1,9 @@
 """What a state folder tells about its job besides the commits: its settings, wiring and running totals."""
 
 import logging
+import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,18 +38,29 @@ class Summary(BaseModel):
 
 
 class SummaryWriter:
-    def __init__(self, folder: Path, description: dict[str, Any]) -> None:
-        self._folder, self._description, self._earlier = folder, description, Summary.read(folder)
-        self._written = -float("inf")
+    """`totals` gives those since this start. A resumed job writes none until it has added a commit."""
 
-    @property
-    def due(self) -> bool:
+    def __init__(
+        self,
+        folder: Path,
+        description: dict[str, Any],
+        totals: Callable[[], dict[str, Totals]],
+        resumed: bool,
+    ) -> None:
+        self._folder, self._description, self._totals = folder, description, totals
+        self._earlier, self._silent, self._written = Summary.read(folder), resumed, -math.inf
+        self.write()
+
+    def committed(self, last: bool) -> None:
         """It grows with the clients, so it is not worth writing at every quick commit."""
-        return time.monotonic() - self._written >= _SECONDS_APART
+        self._silent = False
+        if last or time.monotonic() - self._written >= _SECONDS_APART:
+            self.write()
 
-    def write(self, **totals: Totals) -> None:
-        """The totals are those since this start."""
-        sums = {name: _added(getattr(self._earlier, name), rows) for name, rows in totals.items()}
+    def write(self) -> None:
+        if self._silent:
+            return
+        sums = {name: _added(getattr(self._earlier, name), rows) for name, rows in self._totals().items()}
         draft, self._written = self._folder / "summary.draft", time.monotonic()
         try:
             draft.write_bytes(to_json(self._description | sums, fallback=str))

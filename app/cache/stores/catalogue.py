@@ -39,9 +39,8 @@ class Catalogue:
 
     def extent(self, segment: int) -> Extent:
         with self._database.begin(self._segments) as transaction:
-            return Extent(
-                segment, 0, np.frombuffer(transaction.get(segment.to_bytes(8)), np.int64)[1:].copy()
-            )
+            ids = np.frombuffer(transaction.get(segment.to_bytes(8)), np.int64, offset=8)
+        return Extent(segment, 0, ids.copy())
 
     def note(self, name: str) -> bytes | None:
         with self._database.begin(self._notes) as transaction:

@@ -70,9 +70,7 @@ class Dask(Executor):
                 self._client = stack.enter_context(client)
                 client.wait_for_workers(options.workers or 1, timeout=options.patience)
             except (OSError, RuntimeError, ValueError) as error:
-                place = (
-                    options.address or "loopback. A script that starts one needs `if __name__ == '__main__':`"
-                )
+                place = options.address or "loopback. A script needs `if __name__ == '__main__':`"
                 raise ConnectionFailed(f"there is no Dask cluster at {place} ({cause(error)})") from error
             stack.callback(self._models.clear)
             self._lanes = sum(client.nthreads().values())  # fixed, so that a lost worker changes no rounding
@@ -138,9 +136,8 @@ def _attributes(task: Task) -> dict[str, object]:
     """Those that a user might set by hand."""
     plain = (int, float, str, Path, list, tuple, dict, BaseModel)
     public = {name: value for name, value in vars(task).items() if name[0] != "_" and name != "tables"}
-    return {"task": id(task)} | {
-        f"task.{name}": repr(v) for name, v in public.items() if isinstance(v, plain)
-    }
+    shown = {f"task.{name}": repr(value) for name, value in public.items() if isinstance(value, plain)}
+    return {"task": id(task), **shown}
 
 
 class _Awaited:

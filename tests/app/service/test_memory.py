@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from safetensors.numpy import load, save_file
+from safetensors.numpy import load, save, save_file
 
 import kernelyard as ky
 
@@ -88,3 +88,25 @@ def test_a_model_above_two_gibibytes_arrives_whole(served):
         lambda model, plan: ky.Update({"w": np.negative(model["w"], out=model["w"])})
     )
     assert np.array_equal(np.negative(final["w"], out=final["w"]), model["w"])
+
+
+@pytest.mark.parametrize(
+    "rubbish", [save({"w": np.full(500_000, np.nan)}), bytes(4_000_000)], ids=["nan", "zeros"]
+)
+def test_a_refused_upload_is_freed_at_once(served, rubbish):
+    client = httpx.Client(
+        base_url=served({"w": np.zeros(500_000)}, **OPEN).url,
+        headers={"Kernelyard-Message": '{"iteration": 1}'},
+    )
+    client.post("/v1/start_job")
+    assert client.post("/v1/update_model", content=rubbish).is_client_error
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert all(
+            client.post("/v1/update_model", content=rubbish).status_code in (400, 422) for _ in range(6)
+        )
+        assert tracemalloc.get_traced_memory()[0] < 2 * len(rubbish)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
