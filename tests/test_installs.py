@@ -62,7 +62,9 @@ def test_the_bare_install_runs_the_main_job_even_when_it_is_read_only(root, shel
 
 @pytest.mark.parametrize("extra", USES)
 def test_an_extra_works_when_it_is_installed_alone(root, install, redis_server, extra):
-    run = install(f"kernelyard[{extra}] @ git+file://{root}", *["torch==2.13.0"] * (extra == "torch"))
+    run = install(
+        f"kernelyard[{extra}] @ git+file://localhost{root}", *["torch==2.13.0"] * (extra == "torch")
+    )
     assert run("\n".join([*USES[extra], "echo done"]), TORCH=TORCH, REDIS=redis_server().url).stdout.endswith(
         "done\n"
     )
