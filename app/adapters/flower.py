@@ -1,6 +1,6 @@
 """A Flower `NumPyClient` as a client of ours."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any
 
@@ -24,7 +24,7 @@ class FlowerClient:
 
     def parameters(self, model: Model) -> list[Array]:
         """A model as Flower's list."""
-        names = self._names or list(map(str, range(len(model))))
+        names = self._names_of(model)
         if set(names) != set(model):
             raise TensorError(
                 f"the job's tensors are {list(model)!s:.200}: give FlowerClient their names, in order"
@@ -39,8 +39,11 @@ class FlowerClient:
         loss, examples, metrics = self._client.evaluate(self.parameters(model), dict(plan))
         return Evaluation(_numbers({"loss": loss, **metrics}), examples)
 
+    def _names_of(self, arrays: Sized) -> Sequence[str]:
+        return self._names or list(map(str, range(len(arrays))))
+
     def _named(self, parameters: Sequence[Any]) -> dict[str, Array]:
-        names = self._names or list(map(str, range(len(parameters))))
+        names = self._names_of(parameters)
         if len(names) != len(parameters):
             raise TensorError(f"the Flower client gave {len(parameters)} arrays for {len(names)} names")
         return as_model(dict(zip(names, parameters, strict=True)))

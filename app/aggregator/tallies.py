@@ -21,7 +21,6 @@ from .groups import Group, Shard
 Updates = Sequence[list[Array]]
 
 _BATCH = 32  # bounds the packed copies of small tensors that are alive at once
-_WAITING_BYTES = 14  # for each value: three updates of float32, or seven of 16 bits
 
 
 class Tally:
@@ -74,9 +73,8 @@ class Sums(Tally):
         self.kernel = kernel
         # Filled, so that the first iteration doesn't wait for their pages.
         self._sums = {name: np.full(group.size, 0, dtype) for name, dtype in kernel.workspaces.items()}
-        self._rows = list(
-            np.empty((min(_WAITING_BYTES // np.dtype(group.dtype).itemsize, 7), group.size), group.dtype)
-        )
+        waiting = 7 if np.dtype(group.dtype).itemsize <= 2 else 3  # narrow copies are cheaper to keep
+        self._rows = list(np.empty((waiting, group.size), group.dtype))
         self._folded = 0
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
@@ -113,13 +111,13 @@ class Sums(Tally):
 
     def result(self, shard: Shard, total_weight: float) -> Any:
         """Once for each shard, and then `clear`."""
-        self.settle(shard, [], np.empty(0))
+        self._fold_waiting(shard)
         return self.kernel.finish(self._workspace(shard), total_weight)
 
     def export(self) -> dict[str, Array]:
         """A copy of the sums, by `slot/tensor`. Then `clear`."""
         for shard in self.group.shards:
-            self.settle(shard, [], np.empty(0))
+            self._fold_waiting(shard)
         return {
             f"{slot}/{name}": a
             for slot, flat in self._sums.items()
@@ -131,7 +129,7 @@ class Sums(Tally):
         others = {slot: self.group.join(sums, f"{slot}/") for slot in self._sums if sums}
         for shard in self.group.shards:
             if not self._folded or self._folded < len(self.weights):
-                self.settle(shard, [], np.empty(0))
+                self._fold_waiting(shard)
             if sums:
                 other = {slot: shard.of(flat) for slot, flat in others.items()}
                 self.kernel.merge(
@@ -139,6 +137,9 @@ class Sums(Tally):
                 )
         self.weights.append(weight if self.kernel.weighted else 1.0)
         self._folded = len(self.weights)
+
+    def _fold_waiting(self, shard: Shard) -> None:
+        self.settle(shard, [], np.empty(0))
 
     def _can_wait(self, count: int) -> bool:
         return len(self.weights) - self._folded + count <= len(self._rows)

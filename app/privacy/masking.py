@@ -12,9 +12,6 @@ from ..tensors.model import Model, as_model
 from . import messages as m, primitives as crypto
 from .ring import parts_of, to_ring
 
-FEWEST = 3
-"""In a sum of two, each could read the other's update."""
-
 
 def masked_turn(
     update: Update,
@@ -58,7 +55,9 @@ def masked_turn(
         holders.get(me) == own and holders.keys() <= set(members),
         "the cohort doesn't hold this client's keys",
     )
-    _insist(max(FEWEST - 1, len(holders) // 2) < threshold <= len(holders), "the threshold is not a majority")
+    _insist(
+        max(m.FEWEST - 1, len(holders) // 2) < threshold <= len(holders), "the threshold is not a majority"
+    )
     _insist(len(members) <= terms["clients"], "the cohort is larger than was announced")
     for peer, keys in holders.items():
         _insist(
@@ -94,7 +93,7 @@ def masked_turn(
 
     survivors = set((yield m.GetClientList(session=session)).clients)
     committed_to()
-    held[me], majority = shares[me], max(FEWEST - 1, len(members) // 2)
+    held[me], majority = shares[me], max(m.FEWEST - 1, len(members) // 2)
     enough = len(survivors) > majority and len(survivors & held.keys()) >= threshold
     _insist(
         me in survivors and survivors <= set(members) and enough,

@@ -7,6 +7,9 @@ from pydantic import Field, StringConstraints
 from ...config.options import Options
 from ..rounds.messages import Reply, Request
 
+FEWEST = 3
+"""Clients in a sum. With two, each could read the other's update."""
+
 Key = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Signature = Annotated[str, StringConstraints(pattern=r"^([0-9a-f]{128})?$")]
 Box = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{184}$")]

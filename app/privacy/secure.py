@@ -18,6 +18,7 @@ from ..rounds.protocols import Protocol
 from ..state.durable import Journal, explained
 from ..tensors.model import Signature
 from ..tensors.spec import TensorSpec
+from .messages import FEWEST
 from .ring import from_ring, parts_of
 
 if TYPE_CHECKING:
@@ -154,7 +155,7 @@ class SecureAttempt(Attempt):
     def _shortfall(self) -> str:
         """Why the attempt can't go on. Clients check the same before they reveal anything."""
         present, members = self.answers[self.phase], self.answers[Phase.KEYS]
-        needed = max(3, len(members) // 2 + 1, self.rounds.quorum if self.phase <= Phase.UPDATES else 0)
+        needed = max(FEWEST, len(members) // 2 + 1, self.rounds.quorum if self.phase <= Phase.UPDATES else 0)
         spent = f". {len(self._spent)} sit out, as their updates may have been unmasked in a sum" * bool(
             self._spent
         )
@@ -208,8 +209,8 @@ class Secure(Protocol):
             yield Problem(
                 ("protocol",), "secure sums all tensors by weight, so the aggregation should be fedavg"
             )
-        if settings.rounds.clients < 3:
-            yield Problem(("protocol",), "secure needs at least 3 clients")
+        if settings.rounds.clients < FEWEST:
+            yield Problem(("protocol",), f"secure needs at least {FEWEST} clients")
 
     def graph(self, clients: list[str]) -> tuple[dict[str, list[str]], int]:
         """Who holds each client's shares, and how many it takes: neighbours on a ring in random order."""
@@ -220,7 +221,7 @@ class Secure(Protocol):
             client: sorted({clients[(place + step) % count] for step in range(-reach, reach + 1)})
             for place, client in enumerate(clients)
         }
-        return holders, max(3, math.floor(self.options.threshold * min(count, 2 * reach + 1)) + 1)
+        return holders, max(FEWEST, math.floor(self.options.threshold * min(count, 2 * reach + 1)) + 1)
 
     def unmasked(self, job: "Job", iteration: int) -> set[str]:
         """Those whose update for this iteration may have been unmasked, even before a restart."""

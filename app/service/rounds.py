@@ -35,7 +35,7 @@ class Exchange:
     pending: Reply | None = None
 
     def proceed(self, data: Any = None) -> Response | None:
-        """Take steps until one has tensors. None if one is pending. `data` holds the first one's tensors."""
+        """Take steps until a reply needs the body. None if one is pending. `data` holds the first tensors."""
         self.pending = None
         for name, request in self.steps[len(self.answered) :]:
             if data is not None and not self.answered:
@@ -50,7 +50,7 @@ class Exchange:
                 self.pending = reply
                 return None
             self.answered.append(reply)
-            if vars(reply).get("tensors") is not None or len(reply.model_dump_json()) > _MOST_EARLIER:
+            if len(self.answered) == len(self.steps) or not _fits_a_header(reply):
                 break
         return self.response()
 
@@ -132,6 +132,10 @@ class RoundRoute:
             raise Refusal("malformed", f"in {place}, {error.problems[0]!s:.400}") from None
         except (ValueError, TypeError) as error:
             raise Refusal("malformed", f"the message in {place} should be a JSON object: {error}") from None
+
+
+def _fits_a_header(reply: Reply) -> bool:
+    return vars(reply).get("tensors") is None and len(reply.model_dump_json()) <= _MOST_EARLIER
 
 
 def _decoded(data: Any) -> Any:

@@ -19,14 +19,15 @@ class Memories:
     def __init__(self, folder: Path, iteration: int, keep: int = 1) -> None:
         self._folder, self._kept, self._lent = folder, dict[Owner, Memory](), dict[Owner, Memory]()
         self._saved_at: dict[Owner, int] = {}
-        self._needed = deque([{number for number, _ in self._files()}], keep)
-        """The files of each commit that is kept."""
         with explained(f"read the clients' state in {folder}"):
-            for number, path in self._files():
+            files = self._files()
+            for number, path in files:
                 if number > iteration:  # its commit never came
                     path.unlink()
                 else:
                     self._keep(_nested(read_model(path)), number)
+        self._needed = deque([{number for number, _ in files}], keep)
+        """The files of each commit that is kept."""
 
     def lend(self, client: str, part: str) -> Memory:
         return self._lent.setdefault((client, part), self._kept.get((client, part), {}))

@@ -91,10 +91,8 @@ class Scaffold(Stage):
         """
         onward()
         known = self.job.counted.keys()
-        population, newcomers = (
-            max(self._population, len(known)),
-            [c for c in attempt.reports.clients if c not in known],
-        )
+        population = max(self._population, len(known))
+        newcomers = [client for client in attempt.reports.clients if client not in known]
         control = (self.state["control"] + attempt.sums[self.name] / population).astype(np.float32)
         if attempt.sums[_LOST] or len(known) + len(newcomers) > population:
             self.state = {"control": np.zeros_like(control), "since": np.array(attempt.iteration)}
@@ -108,10 +106,8 @@ class ControlVariate(ClientStage):
     def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
         memory, counted, since = self.memory, terms["counted"] or 0, terms["since"]
         if memory.get("shift_at") == counted and "shift" in memory:
-            memory["variate"], memory["variate_at"] = (
-                memory.get("variate", 0) + memory["shift"],
-                np.array(counted),
-            )
+            memory["variate"] = memory.get("variate", 0) + memory["shift"]
+            memory["variate_at"] = np.array(counted)
         memory.pop("shift", None)
         if memory.get("variate_at", 0) <= since:
             memory.pop("variate", None)

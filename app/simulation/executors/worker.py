@@ -48,6 +48,7 @@ class _Parts(threading.local):
     """Those of the last run that this thread worked for."""
 
     name = ""
+    _aggregator: "Aggregator | None"
 
     def of(self, blueprint: Blueprint) -> "_Parts":
         if self.name != blueprint.name:
@@ -56,12 +57,9 @@ class _Parts(threading.local):
         return self
 
     def aggregator(self, model: Model) -> "Aggregator":
-        aggregator: Aggregator = self._aggregator or self._container.aggregator(
-            model, buffers=self.task.buffers
-        )
-        self._aggregator = aggregator  # type: ignore[assignment]
-        aggregator.discard()
-        return aggregator
+        self._aggregator = self._aggregator or self._container.aggregator(model, buffers=self.task.buffers)
+        self._aggregator.discard()
+        return self._aggregator
 
 
 _parts = _Parts()
@@ -71,9 +69,8 @@ def train(blueprint: Blueprint, orders: list[Order], may_sum: bool, shipment: Sh
     parts, settings, model, batch = _parts.of(blueprint), blueprint.settings, shipment.model(), Batch()
     aggregator = parts.aggregator(model) if may_sum else None
     for order in map(deepcopy, orders):  # the arguments stay as they were, in case it runs again
-        update = Training(
-            SimulatedClient(parts.task, settings, order.index, order.state), model, order.plan
-        ).run()
+        client = SimulatedClient(parts.task, settings, order.index, order.state)
+        update = Training(client, model, order.plan).run()
         update = replace(update, metrics=finite_metrics(update.metrics))
         # One that the job would refuse travels whole, and is refused there.
         with suppress(TensorError, TypeError):

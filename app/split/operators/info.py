@@ -1,5 +1,6 @@
 """The interface of a rule that splits one operator."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -44,10 +45,7 @@ def optional(node: Node, index: int) -> Value:
 
 def count_of(value: Value) -> int:
     """The number of its elements, taking any size that is not known for 1."""
-    count = 1
-    for size in value.shape or ():
-        count *= size if isinstance(size, int) else 1
-    return count
+    return math.prod(size for size in value.shape or () if isinstance(size, int))
 
 
 class OperatorInfo:
