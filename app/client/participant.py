@@ -125,7 +125,7 @@ class Participant:
                 self._unmasked = trained.key
 
             yield from masked_turn(
-                trained.update, trained.base, assignment.iteration, terms, self._identities, sit_out
+                trained.update, trained.base, *trained.key, terms, self._identities, sit_out
             )
         else:
             tensors = trained.update.model

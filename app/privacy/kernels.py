@@ -53,7 +53,8 @@ class GetKeysKernel(RoundKernel):
             return m.Cohort(ready=False)
         sent = attempt.answers[Phase.KEYS]
         holders = {peer: sent[peer].keys for peer in attempt.holders[client]}
-        return m.Cohort(you=client, members=list(sent), holders=holders, threshold=attempt.threshold)
+        members = {member: request.keys.cipher for member, request in sent.items()}
+        return m.Cohort(you=client, members=members, holders=holders, threshold=attempt.threshold)
 
 
 class ShareSecretsKernel(RoundKernel):

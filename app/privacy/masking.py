@@ -16,6 +16,7 @@ from .ring import parts_of, to_ring
 def masked_turn(
     update: Update,
     base: Model,
+    job: str,
     iteration: int,
     terms: Any,
     identities: crypto.Identities | None,
@@ -33,11 +34,11 @@ def masked_turn(
     cipher_key, mask_key, seed = (crypto.new_secret() for _ in range(3))
 
     def sign(*parts: Any) -> str:
-        return identities.sign(crypto.statement(session, *parts)).hex() if identities else ""
+        return identities.sign(crypto.statement(job, iteration, session, *parts)).hex() if identities else ""
 
     def signed(client: str, signature: str, *parts: Any) -> bool:
         return not identities or identities.vouches(
-            client, bytes.fromhex(signature), crypto.statement(session, *parts)
+            client, bytes.fromhex(signature), crypto.statement(job, iteration, session, *parts)
         )
 
     cipher, mask = (crypto.public_key(key).hex() for key in (cipher_key, mask_key))
@@ -52,7 +53,7 @@ def masked_turn(
         sorted(set(cohort.members)),
     )
     _insist(
-        holders.get(me) == own and holders.keys() <= set(members),
+        holders.get(me) == own,
         "the cohort doesn't hold this client's keys",
     )
     _insist(
@@ -64,10 +65,12 @@ def masked_turn(
             signed(peer, keys.signature, "keys", keys.cipher, keys.mask),
             f"the keys of {peer} are not signed by it",
         )
+        _insist(cohort.members.get(peer) == keys.cipher, f"the cohort holds another key for {peer}")
     channels = {
         p: crypto.agree(cipher_key, bytes.fromhex(k.cipher), "shares") for p, k in holders.items() if p != me
     }
-    view = crypto.statement(session, members, threshold).hex()  # peers that were shown another can't decrypt
+    # It holds this client's fresh key, so no signature or share from an earlier attempt fits it.
+    view = crypto.statement(job, iteration, session, sorted(cohort.members.items()), threshold).hex()
 
     pairs = zip(
         *(crypto.split_secret(secret, threshold, len(holders)) for secret in (seed, mask_key)), strict=True

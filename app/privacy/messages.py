@@ -46,7 +46,8 @@ class ExchangeKeys(InSession):
 
 class Cohort(Awaited):
     you: str = ""
-    members: list[str] = Field(default_factory=list)
+    members: dict[str, str] = Field(default_factory=dict)
+    """Maps each member to its cipher key, which is new for each attempt."""
     holders: dict[str, PublicKeys] = Field(default_factory=dict)
     """The client and its neighbours. Their places in order of id number their shares, from 1."""
     threshold: int = 0

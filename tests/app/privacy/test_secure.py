@@ -1,4 +1,6 @@
+import copy
 import json
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -231,3 +233,22 @@ def test_survivors_in_separate_groups_are_never_unmasked(secure):
         federation.job.protocol = InOrder()
         sent = drive(federation, cohort(10), dict.fromkeys("0156", "share_secrets"))
         assert (federation.job.failures, sent[-1][1].kernel) == (1, "update_model")
+
+
+def test_signatures_from_an_earlier_attempt_are_refused(secure, known, monkeypatch):
+    """The server reuses its session, and names the same job, iteration, cohort and survivors."""
+    monkeypatch.setattr("secrets.token_hex", lambda size: "reused")
+    monkeypatch.setattr("uuid.uuid4", lambda: uuid.UUID(int=0))
+    with secure(5) as federation:
+        sent = drive(
+            federation, copy.deepcopy(known, {id(p._identities): p._identities for p in known.values()})
+        )
+    earlier = {
+        client: request.signature for client, request in sent if request.kernel == "push_list_signature"
+    }
+
+    def replay(client, request, reply):
+        return reply.model_copy(update={"signatures": earlier}) if hasattr(reply, "signatures") else reply
+
+    with secure(5) as federation, pytest.raises(ky.KernelyardError, match="another list of survivors"):
+        drive(federation, known, lie=replay)
