@@ -1,9 +1,12 @@
 """A client's turn in an iteration, with no I/O: it yields requests and is sent their replies."""
 
+import json
 import math
 from collections.abc import Generator, Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from ...config.options import validate
 from ..errors import ProtocolError, SettingsError, TaskError, ignoring
@@ -64,7 +67,7 @@ class Participant:
     ) -> None:
         self._train, self._evaluate, self._identities = train, evaluate, identities
         self._protocol = protocol or (identities and "secure")
-        memory = {} if memory is None else memory
+        self._memory = memory = {} if memory is None else memory
         self._stages = {name: stage(memory) for name, stage in STAGES.items()}
         self._trained: Trained | None = None
         self._unmasked: tuple[str, int] | None = None
@@ -99,6 +102,7 @@ class Participant:
         if committed.iteration + 1 != assignment.iteration:
             return None
         base = dict(committed.tensors)
+        self._forget_unconcealed([terms for stage, terms in stages if stage.conceals(terms)])
         for stage, terms in stages:
             base = stage.receive(base, plan, terms | {"counted": assignment.counted})
         yield from self.evaluation(base, committed.iteration, assignment)
@@ -116,6 +120,15 @@ class Participant:
             update,
             base if assignment.terms else {},
         )
+
+    def _forget_unconcealed(self, concealment: list[Any]) -> None:
+        """What the stages remember from under other terms would be added to an update after its noise."""
+        mark = np.frombuffer(json.dumps(concealment, sort_keys=True).encode(), np.uint8)
+        if not concealment:
+            self._memory.pop("concealed_by", None)
+        elif not np.array_equal(self._memory.get("concealed_by", ()), mark):
+            self._memory.clear()
+            self._memory["concealed_by"] = mark
 
     def _report(self, trained: Trained, assignment: Assignment) -> Steps[None]:
         if terms := assignment.terms.get("secure"):

@@ -169,6 +169,9 @@ class Gaussian(Stage):
 class Privatiser(ClientStage):
     """Sends no weight, metric or integer tensor of the client's own."""
 
+    def conceals(self, terms: Terms) -> bool:
+        return terms["clip"] is not None
+
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
         flat = Flat.of_floats(base)
         change = flat.change(model := as_model(update.model))

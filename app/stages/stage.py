@@ -76,6 +76,10 @@ class ClientStage:
         """Undo `Stage.outgoing`. `terms["counted"]` is the last iteration that holds an update of ours."""
         return tensors
 
+    def conceals(self, terms: Terms) -> bool:
+        """Whether, under these terms, nothing of the client's own may reach the server but through it."""
+        return False
+
     def send(self, update: Update, base: Model, terms: Terms) -> Update:
         return update
 

@@ -4,6 +4,7 @@ import dp_accounting
 import httpx
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import kernelyard as ky
 from kernelyard.app.client.participant import Participant
@@ -123,3 +124,26 @@ def test_an_update_made_before_privacy_was_turned_on_is_not_sent_after(build, tm
                     step = steps.send(reply)
                     reply = step.run() if isinstance(step, Training) else federation.call("a", step)
     assert federation.model["w"] == 1
+
+
+@pytest.mark.parametrize("kind", ["top_k", "int8"])
+def test_nothing_that_compression_left_out_passes_the_clients_noise(write, tmp_path, kind):
+    write(
+        "secret.py",
+        """
+        import numpy as np, kernelyard as ky
+
+        class Secret(ky.Task):
+            def first_model(self, rng):
+                return {"w": np.zeros(1000)}
+
+            def train(self, model, plan, share):
+                return ky.Update({"w": model["w"] + np.random.default_rng(0).normal(0, 1e4, 1000)})
+        """,
+    )
+    job = write("job.yaml", "job: {task: secret:Secret, state_dir: state}\nrounds: {clients: 1}")
+    for iterations, place in (1, "server"), (2, "client"):
+        privacy = f"privacy={{clip: 1, noise_multiplier: 0.001, noise_at: {place}}}"
+        changes = [f"job.iterations={iterations}", f"compression={kind}", privacy]
+        result = ky.build_container(ky.load_settings(job, set=changes)).simulation().run()
+    assert np.linalg.norm(load_file(result.model)["w"]) < 2.1
