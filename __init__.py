@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from .app.cache.modules import Embedding as Embedding, EmbeddingBag as EmbeddingBag
     from .app.cache.stores.store import RowStore as RowStore
     from .app.client.client import Client as Client
-    from .app.client.training import Evaluation as Evaluation, Plan as Plan, Update as Update
     from .app.cost.ledger import split_cost as split_cost
     from .app.cost.measurements import CostContext as CostContext, CostMeasurement as CostMeasurement
     from .app.errors import (
@@ -25,13 +24,14 @@ if TYPE_CHECKING:
     from .app.kernels.optimizers.kernel import OptimizerKernel as OptimizerKernel
     from .app.kernels.optimizers.rule import RuleKernel as RuleKernel
     from .app.kernels.params_info import ParamsInfo as ParamsInfo, serves as serves
+    from .app.messages.requests import Reply as Reply, Request as Request, Tensors as Tensors
+    from .app.messages.task import Share as Share, Task as Task
+    from .app.messages.training import Evaluation as Evaluation, Plan as Plan, Update as Update
     from .app.rounds.hooks import Draw as Draw
     from .app.rounds.kernels import RoundKernel as RoundKernel
-    from .app.rounds.messages import Reply as Reply, Request as Request, Tensors as Tensors
     from .app.rounds.protocols import Protocol as Protocol
     from .app.service.identity import Identity as Identity
     from .app.simulation.partitions import dirichlet as dirichlet, iid as iid, label_shards as label_shards
-    from .app.simulation.task import Share as Share, Task as Task
     from .app.split.operators.info import OperatorInfo as OperatorInfo, Unsplittable as Unsplittable
     from .app.split.strategy import SplitOpKey as SplitOpKey, SplitStrategy as SplitStrategy
     from .app.stages.stage import Stage as Stage

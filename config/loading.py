@@ -11,7 +11,7 @@ from ..app.errors import Key, Problem, SettingsError, suggest
 from .layers import Layer
 from .options import holds_text
 from .origins import Origin, Origins
-from .reading import MOST_BYTES, read_yaml
+from .reading import MAX_BYTES, read_yaml
 from .settings import Settings
 
 PREFIX = "KERNELYARD_"
@@ -68,7 +68,7 @@ def _file(source: Source, problems: list[Problem]) -> Layer | None:
         path, origin = PRESETS[name], Origin(f"preset {name}", Path.cwd(), line=1)
     try:
         with path.open("rb") as file:
-            layer = read_yaml(file.read(MOST_BYTES + 1), origin, problems)
+            layer = read_yaml(file.read(MAX_BYTES + 1), origin, problems)
     except OSError as error:
         nearby = [*PRESETS, *map(str, path.parent.glob("*.y*ml"))]
         raise SettingsError([Problem((), f"{error.strerror}. {suggest(name, nearby)}", name)]) from None

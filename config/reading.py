@@ -15,11 +15,11 @@ from ..app.errors import Key, Problem, SettingsError
 from .layers import Layer
 from .origins import Origin
 
-MOST_BYTES = 256 * 1024
-MOST_DEPTH = 32
-MOST_NODES = 100_000
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_NODES = 100_000
 
-_TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep"
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
 def read_yaml(text: bytes | str, origin: Origin, problems: list[Problem]) -> Layer | None:
@@ -34,12 +34,12 @@ class _Reader:
     def __init__(self, origin: Origin, problems: list[Problem]) -> None:
         self._origin, self._problems = origin, problems
         self._yaml = YAML(typ="safe", pure=True)
-        self._yaml.max_depth = MOST_DEPTH
+        self._yaml.max_depth = MAX_DEPTH
         self._yaml.allow_duplicate_keys = True  # reported here instead, all at once
 
     def read(self, text: bytes | str) -> Layer | None:
-        if len(text) > MOST_BYTES:
-            raise self._refusal(f"is larger than the limit of {MOST_BYTES // 1024} KiB")
+        if len(text) > MAX_BYTES:
+            raise self._refusal(f"is larger than the limit of {MAX_BYTES // 1024} KiB")
         try:
             with warnings.catch_warnings(action="ignore", category=YAMLWarning):
                 roots = [root for root in self._yaml.compose_all(text) if not _is_blank(root)]
@@ -60,9 +60,9 @@ class _Reader:
 
     def _check(self, root: Node) -> None:
         """Look at the document as aliases expand it, before merge keys hide what is repeated."""
-        nodes = list(islice(self._expanded(root, ()), MOST_NODES + 1))
-        if len(nodes) > MOST_NODES:
-            raise self._refusal(f"holds more than {MOST_NODES:,} values once its aliases are expanded")
+        nodes = list(islice(self._expanded(root, ()), MAX_NODES + 1))
+        if len(nodes) > MAX_NODES:
+            raise self._refusal(f"holds more than {MAX_NODES:,} values once its aliases are expanded")
         for key, node in {id(node): (key, node) for key, node in reversed(nodes)}.values():
             first: dict[str, Node] = {}
             for name, _ in node.value if isinstance(node, MappingNode) else ():
@@ -71,7 +71,7 @@ class _Reader:
                     self._report((*key, name.value), f"duplicate key, first set on line {line}", name)
 
     def _expanded(self, node: Node, at: Key) -> Iterator[tuple[Key, Node]]:
-        if len(at) > MOST_DEPTH:
+        if len(at) > MAX_DEPTH:
             raise self._refusal(_TOO_DEEP, node.start_mark)
         yield at, node
         if isinstance(node, SequenceNode):

@@ -34,10 +34,10 @@ from .options import AnyCase, Seconds, Section, problems_of
 from .origins import Origins
 from .split import SplitSettings
 
-MOST_CLIENTS = 1_000_000
+MAX_CLIENTS = 1_000_000
 OPTIONAL_CHOICES = ("optimizer", "privacy", "compression", "correction")
 
-Clients = Annotated[int, Field(ge=1, le=MOST_CLIENTS)]
+Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 
 
 class JobSettings(Section):

@@ -16,7 +16,8 @@ from ..app.cost.timing import CostMiddleware
 from ..app.kernels.aggregation.kernel import AggregationKernel
 from ..app.kernels.optimizers.kernel import OptimizerKernel
 from ..app.kernels.params_info import serves
-from ..app.kernels.pool import Pool
+from ..app.messages.task import Task
+from ..app.pool import Pool
 from ..app.rounds import hooks
 from ..app.rounds.dispatcher import Dispatcher
 from ..app.rounds.job import Job
@@ -26,7 +27,6 @@ from ..app.service.identity import Authenticator, by_claim, by_token
 from ..app.service.tokens import Tokens
 from ..app.simulation.executors.executor import Blueprint, Executor
 from ..app.simulation.simulation import Simulation, first_model
-from ..app.simulation.task import Task
 from ..app.split.operators.info import OperatorInfo
 from ..app.stages.pipeline import Pipeline, chosen_stages
 from ..app.stages.stage import Stage

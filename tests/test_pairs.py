@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import kernelyard as ky
-from kernelyard.app.simulation.task import trainer
+from kernelyard.app.messages.task import trainer
 
 TASK = """
 import numpy as np, kernelyard as ky

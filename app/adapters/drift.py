@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..client.training import Plan
 from ..errors import TaskError
-from ..kernels.pytorch import to_tensor
+from ..messages.training import Plan
+from ..tensors.pytorch import to_tensor
 
 
 class Drift:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence, Sized
 from numbers import Real
 from typing import Any
 
-from ..client.training import Evaluation, Plan, Update
 from ..errors import TensorError
+from ..messages.training import Evaluation, Plan, Update
 from ..tensors.model import Array, Model, as_model
 
 

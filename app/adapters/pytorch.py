@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..client.training import Evaluate, Plan, Train, Update
 from ..errors import TaskError, TensorError
 from ..extras import needs_extra
-from ..kernels.pytorch import to_tensor
-from ..simulation.task import Share, Task
-from ..tensors.model import Array, Model, Signature, as_model, dtype_of, writable_copy
+from ..messages.task import Share, Task
+from ..messages.training import Evaluate, Plan, Train, Update
+from ..tensors.model import Array, Model, Shapes, as_model, dtype_of, writable_copy
+from ..tensors.pytorch import to_tensor
 from ..tensors.spec import FLOATS, INTEGERS, TensorSpec
 
 with needs_extra("torch", "the PyTorch adapter"):
@@ -37,7 +37,7 @@ class TorchModel:
             if tensor.requires_grad or not (trainable_only or _is_constant(tensor)):
                 self._ties[name] = firsts.setdefault(place, name)
         self._names = list(firsts.values())
-        self._signature = Signature([_spec(name, tensor) for name, tensor in self._tensors().items()])
+        self._shapes = Shapes([_spec(name, tensor) for name, tensor in self._tensors().items()])
 
     @property
     def buffers(self) -> list[str]:
@@ -101,7 +101,7 @@ class TorchModel:
         return {name: state[name] for name in self._names}
 
     def _from(self, model: Model) -> dict[str, Any]:
-        arrays = self._signature.arrays(as_model(model))
+        arrays = self._shapes.arrays(as_model(model))
         return {name: to_tensor(array, "cpu") for name, array in zip(self._names, arrays, strict=True)}
 
 

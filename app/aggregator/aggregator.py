@@ -14,9 +14,9 @@ from ...config.settings import Settings
 from ..errors import CommitError, RegistrationError, StateError, TensorError
 from ..kernels.aggregation.kernel import CollectingKernel, StreamingKernel
 from ..kernels.compiled import all_finite
-from ..kernels.pool import Pool
+from ..pool import Pool
 from ..rounds.protocols import Protocol
-from ..tensors.model import Array, Model, Signature, Summed, as_model, specs_of
+from ..tensors.model import Array, Model, Shapes, Summed, as_model, specs_of
 from .assignment import Lookup, assign
 from .groups import Group, Shard, group_tensors
 from .tallies import Copies, Sums, Tally, Updates
@@ -48,7 +48,7 @@ class Aggregator:
         if not model:
             raise TensorError("the model has no tensors")
         self.assignments = assign(specs_of(model), settings, buffers)
-        self._signature, self._size = Signature(specs_of(model)), sum(array.size for array in model.values())
+        self._shapes, self._size = Shapes(specs_of(model)), sum(array.size for array in model.values())
         self._group = partial(
             group_tensors, self.assignments, settings, aggregation_kernels, optimizer_kernels
         )
@@ -147,7 +147,7 @@ class Aggregator:
 
     def checked(self, model: Model) -> dict[str, Array]:
         """The model as arrays, or a `TensorError` if it doesn't fit or is not finite."""
-        return self._signature.checked(model, all_finite)
+        return self._shapes.checked(model, all_finite)
 
     def discard(self) -> None:
         """Forget the pending updates."""
@@ -183,7 +183,7 @@ class Aggregator:
 
     def _arrays(self, update: Model) -> list[Array]:
         """In the groups' order. They are checked in the model's, which is likelier to be that of memory."""
-        return list(map(self._signature.arrays(update).__getitem__, self._order))
+        return list(map(self._shapes.arrays(update).__getitem__, self._order))
 
     def _next(self, aggregate: Callable[[Any, Shard], Array], successor: Callable[[Part], Part]) -> Version:
         old = {part.group: part for part in self.version.parts}

@@ -14,7 +14,7 @@ Lookup = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Treatment:
     """A frozen tensor has no aggregation, and keeps its first value."""
 
     spec: TensorSpec
@@ -22,7 +22,7 @@ class Assignment:
     optimizer: Choice | None
 
 
-def assign(specs: Sequence[TensorSpec], settings: Settings, buffers: Iterable[str] = ()) -> list[Assignment]:
+def assign(specs: Sequence[TensorSpec], settings: Settings, buffers: Iterable[str] = ()) -> list[Treatment]:
     """Apply the settings to each tensor. `buffers` holds the globs that a task declares."""
     names, buffers = [spec.name for spec in specs], globs(buffers)
     for glob in (glob for glob in buffers if not any(matches(name, glob) for name in names)):
@@ -39,13 +39,11 @@ def assign(specs: Sequence[TensorSpec], settings: Settings, buffers: Iterable[st
     return [_assignment(spec, settings, buffers) for spec in specs]
 
 
-def _assignment(spec: TensorSpec, settings: Settings, buffers: Iterable[str]) -> Assignment:
+def _assignment(spec: TensorSpec, settings: Settings, buffers: Iterable[str]) -> Treatment:
     given: dict[str, Any] = {"aggregation": settings.aggregation, "optimizer": settings.optimizer}
     given |= {"freeze": False, "buffer": role_of(spec.name, buffers) == "buffer"}
     for rule in settings.rules:
         if matches(spec.name, rule.match):
             given |= {name: value for name, value in rule if value is not None}
     spec = replace(spec, role="buffer" if given["buffer"] else "parameter", device=settings.device)
-    return Assignment(
-        spec, *((None, None) if given["freeze"] else (given["aggregation"], given["optimizer"]))
-    )
+    return Treatment(spec, *((None, None) if given["freeze"] else (given["aggregation"], given["optimizer"])))

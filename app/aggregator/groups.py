@@ -16,7 +16,7 @@ from ..kernels.kernel import Kernel
 from ..kernels.optimizers.kernel import OptimizerKernel, Skip
 from ..tensors.model import Array, Model
 from ..tensors.spec import TensorSpec
-from .assignment import Assignment, Lookup
+from .assignment import Lookup, Treatment
 
 _SMALL = 1 << 13  # tensors under this are copied together, which costs less than a call for each
 _PACK = 1 << 16
@@ -56,7 +56,7 @@ class Shard:
 class Group:
     """Tensors of one dtype and role, with the same choices and candidates."""
 
-    assignment: Assignment
+    assignment: Treatment
     aggregation: AggregationKernel | None
     optimizer: OptimizerKernel
     steps: int = 0
@@ -96,7 +96,7 @@ class Group:
 
 
 def group_tensors(
-    assignments: Sequence[Assignment],
+    assignments: Sequence[Treatment],
     settings: Settings,
     aggregations: Lookup,
     optimizers: Lookup,

@@ -7,7 +7,7 @@ import numpy as np
 from ..kernels.compiled import AHEAD, compiled, fetch, fetch_row, pointer
 from ..tensors.model import Array
 
-MOST_USES = 7
+MAX_USES = 7
 
 
 @compiled(inline="always")
@@ -104,7 +104,7 @@ def touch(slots: Array, stamps: Array, uses: Array, now: int, used: int) -> None
         fetch(stamps.ctypes.data + 8 * later)
         fetch(uses.ctypes.data + later)
         if slot >= 0:
-            stamps[slot], uses[slot] = now, min(uses[slot] + used, MOST_USES)
+            stamps[slot], uses[slot] = now, min(uses[slot] + used, MAX_USES)
 
 
 @compiled()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import TensorError
-from ..state.durable import explained
+from ..files import as_state_error
 from ..tensors.files import opened, read_specs
 from ..tensors.model import Array, dtype_of
 from ..tensors.spec import TensorSpec
@@ -28,7 +28,7 @@ def export_rows(path: Path, ids: Array, columns: Columns, load: Callable[[Array]
         Path(f"{path}.draft"),
     )
     batch = _batch(columns)
-    with explained(f"write {path}"):
+    with as_state_error(f"write {path}"):
         with draft.open("wb") as file:
             file.writelines([header, ids.data])
             for start in range(0, len(ids), batch):

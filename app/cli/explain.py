@@ -8,14 +8,14 @@ from rich.tree import Tree
 from ...config.choices import Choice
 from ...containers.container import Container
 from ...containers.matched import MatchedSelector
-from ..aggregator.assignment import Assignment, assign
+from ..aggregator.assignment import Treatment, assign
 from ..tensors.files import read_specs
 from ..tensors.model import as_model, specs_of
 from ..tensors.spec import TensorSpec
 from .output import Report
 
 
-def assignments(container: Container) -> list[Assignment]:
+def assignments(container: Container) -> list[Treatment]:
     """Of a model's file, only the header is read."""
     settings = container.checked()
     specs = (

@@ -6,9 +6,9 @@ from pathlib import Path
 from ...containers.container import Container
 from ..client.client import Client
 from ..client.participant import finite_metrics
-from ..client.training import Plan, Update
-from ..simulation.task import evaluator, trainer
-from ..state.durable import explained, write_file
+from ..files import as_state_error, write_file
+from ..messages.task import evaluator, trainer
+from ..messages.training import Plan, Update
 from ..tensors.model import Array
 from ..tensors.wire import encode
 from .output import Report, console, figures, interruptible, logged
@@ -29,7 +29,7 @@ def join(
     with logged(screen), interruptible():
         model = client.refine(train_aloud) if worker else client.run(train_aloud, evaluate)
     if output:
-        with explained(f"write {output}"):
+        with as_state_error(f"write {output}"):
             write_file(output, encode(model))
     metrics: Mapping[str, float] = finite_metrics(evaluate(model, Plan()))
     return Report({"metrics": metrics, "model": output}, f"The job has finished.  {figures(metrics)}")

@@ -10,7 +10,7 @@ from rich.table import Table
 from ...containers.container import Container
 from ..cost.ledger import Costs, whole_costs
 from ..errors import CommitError
-from ..simulation.task import blamed
+from ..messages.task import as_task_error
 from .output import Report, console, figures, interruptible, logged, table
 
 
@@ -33,7 +33,7 @@ def simulate(container: Container) -> Report:
                 screen.print(f"iteration {iteration}/{total}  {figures(metrics)}")
 
         try:
-            with interruptible(), blamed("the job"):
+            with interruptible(), as_task_error("the job"):
                 result = simulation.run(show)
         except (KeyboardInterrupt, CommitError):
             screen.print(f"Stopped. To resume, run it again with --set job.state_dir={simulation.state_dir}")

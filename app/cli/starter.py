@@ -6,7 +6,7 @@ from pathlib import Path
 from ...containers.container import build_container
 from ...containers.inspection import schema
 from ..errors import StateError
-from ..state.durable import explained
+from ..files import as_state_error
 
 TEMPLATES = Path(__file__).parents[2] / "config" / "starter"
 
@@ -17,7 +17,7 @@ def write_starter(folder: Path) -> list[str]:
     files["schema.json"] = json.dumps(schema(build_container()), indent=2).encode()
     if taken := [name for name in files if (folder / name).exists()]:
         raise StateError(f"{folder} already has {', '.join(taken)}, and nothing is overwritten")
-    with explained(f"write to {folder}"):
+    with as_state_error(f"write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (folder / name).write_bytes(content)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Refusal
-from ..rounds.messages import GetModel, PullWeights, StartJob
+from ..messages.requests import GetModel, PullWeights, StartJob
+from ..messages.training import Evaluate, Train, Training
 from ..tensors.model import Array
 from .connection import Connection, File
 from .participant import Participant, Steps, refinement
 from .tables import RemoteTable
-from .training import Evaluate, Train, Training
 
 
 class Client:

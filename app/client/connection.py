@@ -17,9 +17,9 @@ import numpy as np
 
 from ...config.secrets import masked
 from ..errors import ConnectionFailed, Refusal, TensorError
-from ..rounds.messages import GetModel, Reply, Request, StartJob, UpdateModel
+from ..messages.http import CLIENT, EARLIER, GUEST, MESSAGE, TENSORS, checked_id
+from ..messages.requests import GetModel, Reply, Request, StartJob, UpdateModel
 from ..tensors.wire import decode, encode
-from .http import CLIENT, EARLIER, GUEST, MESSAGE, TENSORS, checked_id
 from .progress import tracked
 
 logger = logging.getLogger("kernelyard")

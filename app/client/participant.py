@@ -10,8 +10,7 @@ import numpy as np
 
 from ...config.options import validate
 from ..errors import ProtocolError, SettingsError, TaskError, ignoring
-from ..privacy.gaussian import Privatiser
-from ..rounds.messages import (
+from ..messages.requests import (
     Aggregate,
     Assignment,
     GetModel,
@@ -21,11 +20,12 @@ from ..rounds.messages import (
     Request,
     UpdateModel,
 )
+from ..messages.training import Evaluate, Evaluation, Plan, Train, Training, Update
+from ..privacy.gaussian import Privatiser
 from ..stages.compression import Compressor
 from ..stages.corrections import ControlVariate
 from ..stages.stage import ClientStage
-from ..tensors.model import Array, Model, Signature, Summed, as_model, read_only, specs_of, writable_copy
-from .training import Evaluate, Evaluation, Plan, Train, Training, Update
+from ..tensors.model import Array, Model, Shapes, Summed, as_model, read_only, specs_of, writable_copy
 
 if TYPE_CHECKING:
     from ..privacy.primitives import Identities
@@ -111,7 +111,7 @@ class Participant:
         update = yield Training(self._train, base, plan)
         _request(UpdateModel, update, iteration=0, tensors=None)  # checks its weight and metrics
         if assignment.terms:  # the server won't see these tensors, so they are checked here
-            Signature(specs_of(base)).checked(update.model)
+            Shapes(specs_of(base)).checked(update.model)
         for stage, terms in reversed(stages):
             update = stage.send(update, base, terms)
         return Trained(

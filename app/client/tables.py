@@ -5,7 +5,7 @@ import threading
 from typing import Any, Self
 
 from ..cache.batches import checked_ids
-from ..rounds.messages import PullRows, PushRows
+from ..messages.requests import PullRows, PushRows
 from ..tensors.model import Array, as_model
 from .connection import Connection
 

@@ -8,7 +8,7 @@ from .measurements import CostContext, CostMeasurement, Meter
 
 Costs = dict[str, float]
 
-MOST_CLIENTS = 100_000
+MAX_CLIENTS = 100_000
 OTHERS = "(others)"
 
 
@@ -41,7 +41,7 @@ def whole_costs(costs: Costs) -> Costs:
 
 
 class Ledger:
-    """Starts meters, and adds up what they read. Clients past the first `MOST_CLIENTS` share one row."""
+    """Starts meters, and adds up what they read. Clients past the first `MAX_CLIENTS` share one row."""
 
     def __init__(self, settings: Settings, measurements: Callable[..., CostMeasurement]) -> None:
         self._kinds = [choice.kind for choice in settings.cost.measurements]
@@ -73,7 +73,7 @@ class Ledger:
 
     def _add(self, kernel: str, client: str, costs: Mapping[str, float]) -> None:
         with self._lock:
-            if len(self._clients) >= MOST_CLIENTS and client not in self._clients:
+            if len(self._clients) >= MAX_CLIENTS and client not in self._clients:
                 client = OTHERS
             add_costs(self._kernels.setdefault(kernel, {}), costs)
             add_costs(self._clients.setdefault(client, {}), costs)

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 
 from ...config.options import Configurable, Options as BaseOptions
-from ..kernels.pool import cpu_seconds
-from ..kernels.pytorch import torch_device
+from ..pool import cpu_seconds
+from ..tensors.pytorch import torch_device
 
 
 @dataclass(slots=True)

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ...config.options import AnyCase, Options as BaseOptions
-from ..client.training import Update
 from ..errors import Problem, SettingsError, StateError, TensorError
 from ..extras import needs_extra
-from ..rounds.messages import UpdateModel
+from ..messages.requests import UpdateModel
+from ..messages.training import Update
 from ..stages.stage import ClientStage, Onward, Stage, Terms
 from ..tensors.changes import Flat
 from ..tensors.model import Array, Model, as_model

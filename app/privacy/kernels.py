@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from ..errors import ProtocolError, Refusal
+from ..messages.requests import Reply
 from ..rounds.kernels import RoundKernel
-from ..rounds.messages import Reply
 from . import messages as m
 from .secure import Phase, SecureAttempt
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..client.training import Update
 from ..errors import ProtocolError, TensorError, ignoring
-from ..rounds.messages import Request, UpdateModel
+from ..messages.requests import Request, UpdateModel
+from ..messages.training import Update
 from ..tensors.model import Model, as_model
 from . import messages as m, primitives as crypto
 from .ring import parts_of, to_ring

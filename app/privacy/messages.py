@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, StringConstraints
 
 from ...config.options import Options
-from ..rounds.messages import Reply, Request
+from ..messages.requests import Reply, Request
 
 FEWEST = 3
 """Clients in a sum. With two, each could read the other's update."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import ProtocolError
 from ..extras import needs_extra
-from ..kernels.pool import Pool
+from ..pool import Pool
 from ..tensors.model import Array
 
 with needs_extra("privacy", "protocol secure"):

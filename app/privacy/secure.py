@@ -12,11 +12,11 @@ from pydantic import Field
 from ...config.options import Options as BaseOptions
 from ...config.settings import Settings
 from ..errors import CommitError, Problem, Refusal, StateError
+from ..files import Journal, as_state_error
+from ..messages.requests import UpdateModel
 from ..rounds.attempt import Attempt
-from ..rounds.messages import UpdateModel
 from ..rounds.protocols import Protocol
-from ..state.durable import Journal, explained
-from ..tensors.model import Signature
+from ..tensors.model import Shapes
 from ..tensors.spec import TensorSpec
 from .messages import FEWEST
 from .ring import from_ring, parts_of
@@ -97,7 +97,7 @@ class SecureAttempt(Attempt):
         name = f"masked:{self.session}"  # one from an earlier session would spoil the sum
         if name not in update.tensors and any(given.startswith("masked:") for given in update.tensors):
             raise Refusal("late", "that session is over", 0)
-        self.total += Signature([TensorSpec("uint64", self.total.shape, name)]).arrays(update.tensors)[0]
+        self.total += Shapes([TensorSpec("uint64", self.total.shape, name)]).arrays(update.tensors)[0]
         return update.model_copy(update={"weight": 1.0, "metrics": {}})
 
     def is_over(self) -> bool:
@@ -237,7 +237,7 @@ class Secure(Protocol):
         line = {"iteration": iteration, "clients": clients}
         earlier = [old for old in self._unmasked or [] if old["iteration"] == iteration]
         if job.store:
-            with explained("record the survivors"):
+            with as_state_error("record the survivors"):
                 _journal(job).append(line)
         self._unmasked = [*earlier, line]
 

@@ -26,7 +26,7 @@ _STYLE = {
     "axes.titlelocation": "left",
     "axes.titleweight": "bold",
 }
-_MOST_CELLS, _MOST_LABELS = 400, 20
+_MAX_CELLS, _MAX_LABELS = 400, 20
 
 
 def colour(run: int) -> str:
@@ -54,7 +54,7 @@ def participation(title: str, history: Sequence[Record], run: int) -> Markup:
     )
     places = [(rows[client], record.iteration) for record in history for client in record.clients]
     spans, sizes = [(-0.5, len(clients) - 0.5), (first - 0.5, last + 0.5)], (len(clients), last - first + 1)
-    cells = np.histogramdd(np.array(places), np.minimum(sizes, _MOST_CELLS), spans)[0]
+    cells = np.histogramdd(np.array(places), np.minimum(sizes, _MAX_CELLS), spans)[0]
     shades = matplotlib.colors.LinearSegmentedColormap.from_list("", ["white", colour(run)])
     with _axes(title, svg := io.StringIO()) as axes:
         extent = (*spans[1], *spans[0][::-1])
@@ -62,7 +62,7 @@ def participation(title: str, history: Sequence[Record], run: int) -> Markup:
         if max(sizes) <= 60:  # room for a line between the cells
             axes.hlines(np.arange(*spans[0]), *spans[1], "white", linewidth=0.6)
             axes.vlines(np.arange(*spans[1]), *spans[0], "white", linewidth=0.6)
-        shown = range(0, len(clients), -(-len(clients) // _MOST_LABELS))
+        shown = range(0, len(clients), -(-len(clients) // _MAX_LABELS))
         axes.set_yticks(shown, [_label(clients[row]) for row in shown], fontsize=7)
     return _inline(svg)
 

@@ -13,7 +13,7 @@ from ..state.summary import Totals
 from . import charts
 from .runs import Run
 
-_MOST_METRICS, _MOST_CLIENTS = 12, 50
+_MAX_METRICS, _MAX_CLIENTS = 12, 50
 
 
 def page(runs: Sequence[Run]) -> str:
@@ -56,7 +56,7 @@ def _commonest(runs: Sequence[Run], kind: str) -> list[str]:
     points: Counter[str] = Counter()
     for run in runs:
         points.update({metric: len(curve) for metric, curve in getattr(run, kind).items()})
-    return sorted(metric for metric, _ in points.most_common(_MOST_METRICS))
+    return sorted(metric for metric, _ in points.most_common(_MAX_METRICS))
 
 
 def _shown(run: Run, key: str) -> str:
@@ -77,7 +77,7 @@ def _costs(totals: Totals) -> dict[str, Any]:
     kinds = list(dict.fromkeys(kind for row in rows.values() for kind in row))
     by = next((kind for kind in kinds if kind != "requests"), "requests")
     ranked = sorted(rows.items(), key=lambda item: -item[1].get(by, 0))
-    return {"kinds": kinds, "rows": ranked[:_MOST_CLIENTS], "more": len(ranked[_MOST_CLIENTS:])}
+    return {"kinds": kinds, "rows": ranked[:_MAX_CLIENTS], "more": len(ranked[_MAX_CLIENTS:])}
 
 
 def _figure(value: float | None) -> str:

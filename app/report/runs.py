@@ -7,8 +7,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from ..errors import StateError
+from ..files import Journal, as_state_error
 from ..state.commit import Record
-from ..state.durable import Journal, explained
 from ..state.summary import Summary
 
 Curve = dict[int, float]
@@ -38,7 +38,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def _read(folder: Path, name: str) -> Run:
-    with explained(f"read the run in {folder}"):
+    with as_state_error(f"read the run in {folder}"):
         if not (folder / "commits").is_dir():
             raise StateError(f"{folder} holds no run. Give a job's state_dir, such as a folder under runs/")
         try:

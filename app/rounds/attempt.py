@@ -6,10 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import CommitError, Refusal, TensorError
+from ..messages.requests import UpdateModel
 from ..stages.stage import Stage
 from ..tensors.model import Model
 from .hooks import Draw
-from .messages import UpdateModel
 from .metrics import WeightedMetrics
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from pydantic import BaseModel, Field
 from ...config.options import Options as BaseOptions
 from ...config.settings import Settings
 from ..errors import Problem, Refusal
+from ..messages.requests import UpdateModel
 from ..state.commit import Commit
 from ..tensors.changes import Flat
 from ..tensors.model import Model
 from .attempt import Attempt
-from .messages import UpdateModel
 from .protocols import Protocol
 
 if TYPE_CHECKING:

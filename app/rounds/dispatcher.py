@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from ..cost.ledger import Costs, add_costs
 from ..cost.measurements import CostContext
 from ..errors import Refusal, TensorError, suggest
+from ..messages.requests import Reply, Request
 from .job import Job
 from .kernels import RoundKernel
-from .messages import Reply, Request
 
 T = TypeVar("T")
 

@@ -4,11 +4,11 @@ import uuid
 from typing import TYPE_CHECKING
 
 from ..errors import CommitError, Refusal
+from ..messages.requests import Accepted, Aggregate, PullWeights, PushWeights
 from ..state.commit import Published
 from ..tensors.model import Model, writable_copy
 from .attempt import Attempt
 from .kernels import RoundKernel, about
-from .messages import Accepted, Aggregate, PullWeights, PushWeights
 from .protocols import Protocol
 
 if TYPE_CHECKING:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from ...config.options import Configurable
 from ..errors import Refusal
-from ..tensors.wire import size_limit
-from .messages import (
+from ..messages.requests import (
     Accepted,
     Assignment,
     CommittedModel,
@@ -18,6 +17,7 @@ from .messages import (
     StartJob,
     UpdateModel,
 )
+from ..tensors.wire import size_limit
 
 if TYPE_CHECKING:
     from .attempt import Attempt
@@ -35,7 +35,7 @@ class RoundKernel(Configurable, ABC):
     exclusive: ClassVar[bool] = True
     """If True, it is called with the job's lock held, and the job moves on afterwards if it can."""
 
-    def most_bytes(self, job: "Job") -> int:
+    def max_bytes(self, job: "Job") -> int:
         """The limit on a request's tensors, once encoded."""
         model = job.aggregator.model
         # Masks take eight bytes a value, and control variates four more.

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..state.store import Store
 
-MOST_NAMES = 1024
+MAX_NAMES = 1024
 
 
 class WeightedMetrics:
@@ -20,7 +20,7 @@ class WeightedMetrics:
     def add(self, client: str, metrics: Mapping[str, float], weight: float) -> None:
         self.clients[client] = weight
         for name, value in metrics.items():
-            if weight and (name in self.means or len(self.means) < MOST_NAMES):
+            if weight and (name in self.means or len(self.means) < MAX_NAMES):
                 self._weights[name] = self._weights.get(name, 0.0) + weight
                 share = weight / self._weights[name]
                 self.means[name] = (1 - share) * self.means.get(name, 0.0) + share * value

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from ...config.settings import MOST_CLIENTS
+from ...config.settings import MAX_CLIENTS
 from ..errors import Refusal
 from .hooks import Clock
 
@@ -17,8 +17,8 @@ class Presence:
         self._seen: dict[str, float] = {}
 
     def see(self, client: str) -> None:
-        if len(self._seen) >= MOST_CLIENTS and client not in self._seen:
-            raise Refusal("busy", f"{MOST_CLIENTS:,} clients are already checked in", _GRACE)
+        if len(self._seen) >= MAX_CLIENTS and client not in self._seen:
+            raise Refusal("busy", f"{MAX_CLIENTS:,} clients are already checked in", _GRACE)
         self._seen[client] = self._clock()
 
     def settle(self, selected: Iterable[str], reported: Collection[str]) -> None:

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from ..errors import Refusal, suggest
+from ..messages.requests import MAX_ROW_BYTES, PullRows, PushRows, Reply, Rows
 from .kernels import RoundKernel
-from .messages import MOST_ROW_BYTES, PullRows, PushRows, Reply, Rows
 
 if TYPE_CHECKING:
     from .job import Job
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 class _RowsKernel(RoundKernel):
     exclusive = False  # a table has a lock of its own
 
-    def most_bytes(self, job: "Job") -> int:
-        return MOST_ROW_BYTES
+    def max_bytes(self, job: "Job") -> int:
+        return MAX_ROW_BYTES
 
     def admit(self, job: "Job", client: str, request: PullRows | PushRows) -> None:
         if request.table not in job.tables:
@@ -36,8 +36,8 @@ class PullRowsKernel(_RowsKernel):
     def handle(self, job: "Job", client: str, request: PullRows) -> Rows:
         self.expect(request, "ids")
         table, ids = job.tables[request.table], request.tensors["ids"]
-        if ids.size * table.dim * 4 > MOST_ROW_BYTES:
-            raise Refusal("too_large", f"the rows would be larger than the limit of {MOST_ROW_BYTES:,} bytes")
+        if ids.size * table.dim * 4 > MAX_ROW_BYTES:
+            raise Refusal("too_large", f"the rows would be larger than the limit of {MAX_ROW_BYTES:,} bytes")
         return Rows(tensors={"rows": table.pull(ids)})
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from starlette.requests import Request
 
 from ..errors import Refusal
-from ..state.durable import explained
+from ..files import as_state_error
 from .engine import Engine
 
-MOST_JSON = 1 << 20
-MOST_UPLOADS = 4
+MAX_JSON_BYTES = 1 << 20
+MAX_UPLOADS = 4
 """At once, from one client."""
 SMALL = 1 << 18
 """A server's own buffer for a connection holds this much, so rationing such a body would save nothing."""
@@ -43,13 +43,15 @@ class Bodies:
         self._uploading: Counter[str] = Counter()
 
     async def small(self, request: Request) -> bytes:
-        return b"".join([piece async for piece in self._pieces(request, declared_size(request, MOST_JSON))])
+        return b"".join(
+            [piece async for piece in self._pieces(request, declared_size(request, MAX_JSON_BYTES))]
+        )
 
     @asynccontextmanager
     async def large(self, request: Request, client: str, size: int) -> AsyncIterator[Any]:
         """A buffer that holds the body, for as long as the block lasts."""
-        if self._uploading[client] >= MOST_UPLOADS:
-            raise Refusal("busy", f"{client} already has {MOST_UPLOADS} uploads under way", 1)
+        if self._uploading[client] >= MAX_UPLOADS:
+            raise Refusal("busy", f"{client} already has {MAX_UPLOADS} uploads under way", 1)
         async with AsyncExitStack() as stack:
             self._uploading[client] += 1
             stack.callback(self._finished, client)
@@ -74,7 +76,7 @@ class Bodies:
     async def _to_disk(self, request: Request, size: int) -> Any:
         run = self._engine.run
         with (
-            explained("hold an upload on disk"),
+            as_state_error("hold an upload on disk"),
             await run(lambda: tempfile.TemporaryFile(dir=self._folder)) as file,
         ):
             async for piece in self._pieces(request, size):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 from urllib.parse import unquote
 
-from ..client.http import CLIENT, GUEST
 from ..errors import Refusal
+from ..messages.http import CLIENT, GUEST
 
 if TYPE_CHECKING:
     from starlette.requests import Request

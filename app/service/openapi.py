@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from ..client.http import CLIENT, LONGEST_WAIT, MESSAGE, STATUSES, TENSORS
+from ..messages.http import CLIENT, MAX_WAIT, MESSAGE, STATUSES, TENSORS
 from ..rounds.kernels import RoundKernel
 from .replies import Route
 
@@ -48,7 +48,7 @@ def describe(routes: Mapping[str, Route], kernels: Mapping[str, RoundKernel], pr
                 {
                     "name": "wait",
                     "in": "query",
-                    "schema": {"type": "number", "minimum": 0, "maximum": LONGEST_WAIT},
+                    "schema": {"type": "number", "minimum": 0, "maximum": MAX_WAIT},
                 },
                 {"name": "then", "in": "query", "schema": {"type": "array", "items": {"type": "string"}}},
                 {"name": CLIENT, "in": "header", "schema": {"type": "string"}},

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..client.http import EARLIER, MESSAGE, STATUSES, TENSORS
 from ..errors import Refusal
-from ..rounds.messages import Reply
+from ..messages.http import EARLIER, MESSAGE, STATUSES, TENSORS
+from ..messages.requests import Reply
 from ..state.commit import Published
 from ..tensors.wire import encode
 from .identity import Identity

@@ -11,17 +11,17 @@ from pydantic_core import from_json
 from starlette.responses import Response
 
 from ...config.options import validate
-from ..client.http import LONGEST_WAIT, MESSAGE
 from ..errors import Refusal, SettingsError, TensorError, suggest
+from ..messages.http import MAX_WAIT, MESSAGE
+from ..messages.requests import Reply, Request
 from ..rounds.dispatcher import Dispatcher
-from ..rounds.messages import Reply, Request
 from ..tensors.wire import decode
 from .bodies import SMALL, Bodies, declared_size
 from .engine import Engine
 from .replies import Call, reply_response
 
-_MOST_FOLLOWING = 3
-_MOST_EARLIER = 1024  # earlier replies travel in a header, and proxies allow few kilobytes of those
+_MAX_FOLLOWING = 3
+_MAX_EARLIER = 1024  # earlier replies travel in a header, and proxies allow few kilobytes of those
 
 
 @dataclass
@@ -67,7 +67,7 @@ class RoundRoute:
             name for name, kernel in self._kernels.items() if "tensors" in kernel.request.model_fields
         }
         self._takes_tensors = name in self._with_tensors
-        self._limit = self._kernels[name].most_bytes(engine.job) if self._takes_tensors else 0
+        self._limit = self._kernels[name].max_bytes(engine.job) if self._takes_tensors else 0
 
     async def __call__(self, call: Call) -> Response:
         engine, request, client = self._engine, call.request, call.identity.client
@@ -135,7 +135,7 @@ class RoundRoute:
 
 
 def _fits_a_header(reply: Reply) -> bool:
-    return vars(reply).get("tensors") is None and len(reply.model_dump_json()) <= _MOST_EARLIER
+    return vars(reply).get("tensors") is None and len(reply.model_dump_json()) <= _MAX_EARLIER
 
 
 def _decoded(data: Any) -> Any:
@@ -152,6 +152,6 @@ def _query(text: bytes) -> tuple[float, list[str]]:
     wait, following = query.get("wait", ["0"])[0], query.get("then", [])
     if not (wait.isascii() and wait.replace(".", "", 1).isdecimal()):
         raise Refusal("malformed", "`wait` should be a number of seconds")
-    if len(following) > _MOST_FOLLOWING:
-        raise Refusal("malformed", f"`then` may be given {_MOST_FOLLOWING} times at most")
-    return min(float(wait), LONGEST_WAIT), following
+    if len(following) > _MAX_FOLLOWING:
+        raise Refusal("malformed", f"`then` may be given {_MAX_FOLLOWING} times at most")
+    return min(float(wait), MAX_WAIT), following

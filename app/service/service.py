@@ -15,12 +15,12 @@ from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
 from ...config.settings import Settings
-from ..client.http import checked_id
 from ..cost.timing import server_timing
 from ..errors import KernelyardError, Refusal, StateError, suggest
+from ..messages.http import checked_id
+from ..messages.task import Task
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.job import Job
-from ..simulation.task import Task
 from ..tensors.model import Array, Model
 from ..tensors.spec import globs
 from .bodies import Bodies

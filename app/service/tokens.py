@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import get_args
 
 from ...config.settings import Settings
-from ..client.http import checked_id
 from ..errors import Problem, SettingsError, UnknownKindError, suggest
+from ..files import as_state_error, sync_folder, write_file
+from ..messages.http import checked_id
 from ..rounds.kernels import Role
-from ..state.durable import explained, sync_folder, write_file
 from .identity import Identity
 
 
@@ -31,7 +31,7 @@ class Tokens:
         if role not in get_args(Role):
             raise UnknownKindError(f"there is no role {role!r}. {suggest(role, get_args(Role))}")
         identity, token = Identity(checked_id(client), role), f"ky_{secrets.token_urlsafe(32)}"
-        with explained(f"store a token in {self._folder}"):
+        with as_state_error(f"store a token in {self._folder}"):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft = Path(self._path(token)).with_suffix(".draft")
             write_file(draft, [json.dumps(asdict(identity)).encode()])
@@ -41,7 +41,7 @@ class Tokens:
 
     def revoke(self, client: str) -> int:
         """Revoke all of a client's tokens, from the next request on, and say how many there were."""
-        with explained(f"revoke tokens in {self._folder}"):
+        with as_state_error(f"revoke tokens in {self._folder}"):
             paths = [path for path, identity in self._stored() if identity.client == client]
             if not paths:
                 raise UnknownKindError(

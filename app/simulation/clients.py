@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from ...config.settings import Settings
-from ..client.training import Plan, Update
+from ..messages.task import Task, trainer
+from ..messages.training import Plan, Update
 from ..tensors.changes import Flat
 from ..tensors.model import Array, as_model, writable_copy
-from .task import Task, trainer
 
 
 @dataclass(frozen=True)

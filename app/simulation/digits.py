@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field
 
 from ...config.options import Options as BaseOptions
-from ..client.training import Plan, Update
+from ..messages.task import Share, Task
+from ..messages.training import Plan, Update
 from ..tensors.model import Array, Model, writable_copy
 from .partitions import dirichlet
-from .task import Share, Task
 
 _CLASSES = np.arange(10)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..client.participant import Participant, Steps, refinement
-from ..client.training import Train, Training, Update
 from ..errors import CommitError, Refusal, TensorError
+from ..messages.requests import PullWeights, Reply, Request, StartJob, UpdateModel
+from ..messages.training import Train, Training, Update
 from ..rounds.attempt import Attempt
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.hooks import FakeClock
 from ..rounds.kernels import UpdateModelKernel
-from ..rounds.messages import PullWeights, Reply, Request, StartJob, UpdateModel
 from ..state.commit import Commit
 from .executors.executor import Executor
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Container
 from pathlib import Path
 
-from ..state.durable import explained, sync_folder, write_file
+from ..files import as_state_error, sync_folder, write_file
 from ..tensors.files import read_model
 from ..tensors.model import Array, as_model
 from ..tensors.wire import encode
@@ -19,7 +19,7 @@ class Memories:
     def __init__(self, folder: Path, iteration: int, keep: int = 1) -> None:
         self._folder, self._kept, self._lent = folder, dict[Owner, Memory](), dict[Owner, Memory]()
         self._saved_at: dict[Owner, int] = {}
-        with explained(f"read the clients' state in {folder}"):
+        with as_state_error(f"read the clients' state in {folder}"):
             files = self._files()
             for number, path in files:
                 if number > iteration:  # its commit never came
@@ -35,7 +35,7 @@ class Memories:
     def save(self, iteration: int) -> None:
         if used := self._used():
             needed = {iteration}.union(*self._needed)
-            with explained(f"write the clients' state to {self._folder}"):
+            with as_state_error(f"write the clients' state to {self._folder}"):
                 self._folder.mkdir(exist_ok=True)
                 write_file(self._folder / f"{iteration:06}.safetensors", encode(_flat(used)))
                 sync_folder(self._folder)

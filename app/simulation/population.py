@@ -4,14 +4,14 @@ import random
 from pathlib import Path
 
 from ..client.participant import Participant
-from ..client.training import Train
 from ..errors import UnknownKindError, suggest
+from ..messages.task import Task, trainer
+from ..messages.training import Train
 from ..rounds.job import Job
 from ..state.commit import Commit
 from .clients import SimulatedClient
 from .federation import Cohort
 from .memories import Memories
-from .task import Task, trainer
 
 
 class Population:

@@ -11,18 +11,18 @@ import numpy as np
 
 from ...config.settings import Settings
 from ..client.participant import evaluation
-from ..client.training import Plan
 from ..cost.ledger import Costs
+from ..files import as_state_error
+from ..messages.task import Task, as_task_error, evaluator
+from ..messages.training import Plan
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.hooks import FakeClock
 from ..rounds.job import Job
-from ..state.durable import explained
 from ..tensors.files import read_model
 from ..tensors.model import Model
 from .executors.executor import Blueprint, Executor
 from .federation import Cohort, Turn
 from .population import Population
-from .task import Task, blamed, evaluator
 
 OnProgress = Callable[[int, dict[str, float]], object]
 
@@ -45,7 +45,7 @@ def first_model(settings: Settings, tasks: Callable[[], Task]) -> Model:
     if settings.job.model:
         return read_model(settings.job.model)
     task = tasks()
-    with blamed(f"{type(task).__name__}.first_model"):
+    with as_task_error(f"{type(task).__name__}.first_model"):
         return task.first_model(np.random.default_rng(settings.job.seed))
 
 
@@ -95,7 +95,7 @@ class Simulation:
 
 def _new_folder(parent: Path, name: str) -> Path:
     stem = f"{name.lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
-    with explained(f"make a folder under {parent}"):
+    with as_state_error(f"make a folder under {parent}"):
         parent.mkdir(exist_ok=True)
         folder, numbers = parent / stem, itertools.count(2)
         while True:

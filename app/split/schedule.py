@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ..kernels.pool import Pool, usable_cores
+from ..pool import Pool, usable_cores
 from .builder import DEVICE, JOIN, PIECE, REGION
 from .operators.info import Node, attribute
 from .reading import reads

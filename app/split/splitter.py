@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ...config.settings import Settings
 from ..cost.measurements import CostContext, CostMeasurement
 from ..errors import SplitError
-from ..state.durable import explained, write_file
+from ..files import as_state_error, write_file
 from .reading import Shapes, inputs_of, prepared, read_onnx, sizes_of
 from .rewrite import DEVICES, Outcome, Rewrite
 from .runtime import Runner, provider_of
@@ -62,7 +62,7 @@ class Splitter:
         model, outcome, rates = self.split(proto, shapes)
         result = ir.to_proto(model)
         difference = _largest_difference(proto, result, sample_feeds(proto, shapes))
-        with explained(f"write {target}"):
+        with as_state_error(f"write {target}"):
             write_file(draft := target.with_name(f"{target.name}.draft"), [result.SerializeToString()])
             draft.replace(target)
         done = sum(outcome.work.values())

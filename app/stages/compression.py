@@ -8,11 +8,11 @@ import numpy as np
 from pydantic import Field
 
 from ...config.options import Options as BaseOptions
-from ..client.training import Plan, Update
 from ..errors import TensorError
-from ..rounds.messages import UpdateModel
+from ..messages.requests import UpdateModel
+from ..messages.training import Plan, Update
 from ..tensors.changes import Flat
-from ..tensors.model import Array, Model, Signature, as_model, dtype_of, name_of
+from ..tensors.model import Array, Model, Shapes, as_model, dtype_of, name_of
 from ..tensors.spec import TensorSpec
 from .stage import ClientStage, Onward, Stage, Terms, unusual_roles
 
@@ -59,7 +59,7 @@ def _unpack(parts: Model, size: int, terms: Terms) -> Array:
         TensorSpec("float32", (math.ceil(count / _BLOCK),), "scales"),
     ]
     specs += [] if terms["kept"] is None else [TensorSpec(np.min_scalar_type(size).name, (count,), "places")]
-    codes, scales, *places = Signature(specs).arrays(parts)
+    codes, scales, *places = Shapes(specs).arrays(parts)
     if places and places[0].max(initial=0) >= max(size, 1):
         raise TensorError("tensor 'places' points past the model")
     change = np.zeros(size)

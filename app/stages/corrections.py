@@ -10,9 +10,9 @@ import numpy as np
 from pydantic import Field
 
 from ...config.options import Options as BaseOptions
-from ..client.training import Plan, Update
 from ..errors import TaskError, TensorError
-from ..rounds.messages import UpdateModel
+from ..messages.requests import UpdateModel
+from ..messages.training import Plan, Update
 from ..tensors.changes import Flat
 from ..tensors.model import Array, Model, as_model
 from .stage import ClientStage, Onward, Stage, Terms, unusual_roles

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...config.settings import Settings
-from ..rounds.messages import UpdateModel
+from ..messages.requests import UpdateModel
 from ..state.commit import Commit, Published
 from ..tensors.model import Array, Model
 from .stage import Onward, Stage

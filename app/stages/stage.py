@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ...config.options import Configurable
-from ..client.training import Plan, Update
-from ..rounds.messages import UpdateModel
+from ..messages.requests import UpdateModel
+from ..messages.training import Plan, Update
 from ..tensors.model import Array, Model
 from ..tensors.spec import FLOATS, role_of
 

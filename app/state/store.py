@@ -11,11 +11,11 @@ from pydantic import BaseModel, ValidationError
 
 from ...config.settings import Settings
 from ..errors import StateError, TensorError
+from ..files import Journal, as_state_error, only_writer, sync_folder, write_file
 from ..tensors.files import read_model
-from ..tensors.model import Model, Signature, specs_of
+from ..tensors.model import Model, Shapes, specs_of
 from ..tensors.wire import encode
 from .commit import Commit, Published, Record
-from .durable import Journal, explained, only_writer, sync_folder, write_file
 
 logger = logging.getLogger("kernelyard")
 
@@ -41,7 +41,7 @@ class Store:
 
     def __enter__(self) -> Self:
         advice = ". Run one process (no --workers), or give each job a state_dir of its own"
-        with explained(f"use {self.folder} as the state folder"), ExitStack() as stack:
+        with as_state_error(f"use {self.folder} as the state folder"), ExitStack() as stack:
             stack.enter_context(only_writer(self.folder, "job", advice))
             self._commits.mkdir(exist_ok=True)
             sync_folder(self.folder)
@@ -58,7 +58,7 @@ class Store:
         """The last commit and its optimizer state, if this folder holds the same job."""
         if not (stored := self._stored()):
             return None
-        with explained(f"resume from {stored[-1]}"):
+        with as_state_error(f"resume from {stored[-1]}"):
             manifest = self._manifest(stored[-1] / "commit.json")
             if manifest.task and self._task and manifest.task != self._task:
                 raise self._another_job(f"its task is {manifest.task}, not {self._task}")
@@ -66,7 +66,7 @@ class Store:
                 raise self._another_job(f"its protocol is {manifest.protocol}, not {self._protocol}")
             model = read_model(stored[-1] / "model.safetensors")
             try:
-                Signature(specs_of(like)).arrays(model)
+                Shapes(specs_of(like)).arrays(model)
             except TensorError as error:
                 raise self._another_job(f"its tensors differ: {error}") from None
             optimizer = stored[-1] / "optimizer.safetensors"
@@ -84,7 +84,7 @@ class Store:
         """When this returns the commit is on disk. When it raises, the one before is still the last."""
         draft, final = self._commits / "draft", self.model_path(commit.iteration).parent
         manifest = Manifest(job=self.job, task=self._task, protocol=self._protocol, record=commit.record)
-        with explained(f"write iteration {commit.iteration} to {self.folder}"), ExitStack() as undo:
+        with as_state_error(f"write iteration {commit.iteration} to {self.folder}"), ExitStack() as undo:
             undo.callback(shutil.rmtree, draft, ignore_errors=True)
             draft.mkdir(exist_ok=True)
             write_file(draft / "model.safetensors", commit.model.encoded)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .model import Array, Model, Signature, name_of, specs_of
+from .model import Array, Model, Shapes, name_of, specs_of
 from .spec import FLOATS, role_of
 
 
@@ -29,7 +29,7 @@ class Flat:
 
     def change(self, model: Model) -> Array:
         """From the base to `model`, which must fit it."""
-        Signature(specs_of(self.base)).arrays(model)
+        Shapes(specs_of(self.base)).arrays(model)
         change = np.empty(self.size)
         with np.errstate(invalid="ignore", over="ignore"):
             for name, span in self.spans.items():

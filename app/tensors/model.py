@@ -91,7 +91,7 @@ def writable_copy(model: Model) -> dict[str, Array]:
     return {name: array.copy() for name, array in model.items()}
 
 
-class Signature:
+class Shapes:
     """The names, shapes and dtypes that every version of a model has."""
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:

@@ -11,14 +11,14 @@ import pytest
 
 from ...config.settings import Settings
 from ...containers.container import Container
-from ..client.training import Plan, Update
 from ..cost.measurements import CostContext
 from ..errors import KernelyardError, Refusal
-from ..rounds.messages import Request
-from ..simulation.task import Share
+from ..messages.requests import Request
+from ..messages.task import Share
+from ..messages.training import Plan, Update
 from ..split.strategy import SplitOpKey
 from ..tensors.files import read_model
-from ..tensors.model import Array, Signature, as_model, dtype_of, specs_of, writable_copy
+from ..tensors.model import Array, Shapes, as_model, dtype_of, specs_of, writable_copy
 from ..tensors.spec import FLOATS
 from ..tensors.wire import encode
 from .federation import Federation
@@ -222,7 +222,7 @@ class TaskContract(Contract):
         for _ in range(2):
             task, model = container.task(), as_model(container.first_model())
             update = task.train(writable_copy(model), Plan(self.plan, iteration=1), Share(0, 2, 0, 1))
-            Signature(specs_of(model)).arrays(update.model)
+            Shapes(specs_of(model)).arrays(update.model)
             results.append((encode(as_model(update.model)), update.weight, dict(task.evaluate(model))))
         assert results[0] == results[1]
 

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from ...containers.container import Container
 from ..client.participant import Participant
-from ..client.training import Train, Update
+from ..messages.requests import Request
+from ..messages.training import Train, Update
 from ..rounds.hooks import FakeClock
-from ..rounds.messages import Request
 from ..simulation.federation import Cohort
 from ..state.commit import Commit
 from ..tensors.model import Model

@@ -3,8 +3,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import UnavailableError
-from ...kernels.pytorch import torch_device
 from ...tensors.model import Array
+from ...tensors.pytorch import torch_device
 from .device import Block, CacheDevice
 
 

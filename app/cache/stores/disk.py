@@ -6,7 +6,7 @@ from pydantic import ByteSize
 
 from ....config.options import Options as BaseOptions
 from ...errors import StateError
-from ...state.durable import explained, only_writer
+from ...files import as_state_error, only_writer
 from ...tensors.model import Array
 from .store import Notes, RowStore
 
@@ -84,4 +84,4 @@ class DiskStore(RowStore):
     def _explained(self, action: str) -> AbstractContextManager[None]:
         import lmdb
 
-        return explained(f"{action} the table in {self._folder}", lmdb.Error)
+        return as_state_error(f"{action} the table in {self._folder}", lmdb.Error)

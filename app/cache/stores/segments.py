@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...state.durable import sync_folder
+from ...files import sync_folder
 from ...tensors.model import Array
 from ..index import Index
 from ..loops import copy_rows, row_addresses
@@ -34,12 +34,12 @@ class Segments:
     What is written counts only once it is recorded. One thread may `read` while another does the rest.
     """
 
-    def __init__(self, path: Path, width: int, most_bytes: int) -> None:
+    def __init__(self, path: Path, width: int, max_bytes: int) -> None:
         path.touch()
         sync_folder(path.parent)
         self._path, self._width = path, width
         self._span = min(max(_SEGMENT_BYTES // (4 * width), 1), _SEGMENT_ROWS)
-        self._most = max(most_bytes // (4 * width * self._span), 4)
+        self._most = max(max_bytes // (4 * width * self._span), 4)
         self.index, self._lock = Index(0, partial(_zeros_on_disk, path.parent)), threading.Lock()
         self._rows: Array = np.empty((0, width), np.float32)
         self._filled, self._live, self._newest = np.zeros(0, np.int64), np.zeros(0, np.int64), -1

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from ...tensors.model import Array
+from ...tensors.pytorch import TORCH_DEVICES
 from ...tensors.spec import TensorSpec
 from ..kernel import Variant
-from ..pytorch import TORCH_DEVICES
 from .kernel import AggregationKernel
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...tensors.model import Array
-from ..pytorch import to_tensor, torch_device
+from ...tensors.pytorch import to_tensor, torch_device
 
 
 class TorchLoops:

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ...tensors.model import Array
+from ...tensors.pytorch import TORCH_DEVICES, to_tensor, torch_device
 from ...tensors.spec import TensorSpec
 from ..kernel import Variant
-from ..pytorch import TORCH_DEVICES, to_tensor, torch_device
 from .kernel import OptimizerKernel, State, WithMaster
 
 Values = tuple[Any, ...]

@@ -11,12 +11,12 @@ from pydantic import BaseModel, Field
 
 from ....config.options import Options as BaseOptions, Seconds
 from ....config.settings import Settings
-from ...client.training import Training, Update
 from ...errors import ConnectionFailed, KernelyardError, TaskError, cause
 from ...extras import needs_extra
-from ...kernels.pool import usable_cores
+from ...messages.task import Task
+from ...messages.training import Training, Update
+from ...pool import usable_cores
 from ..clients import SimulatedClient
-from ..task import Task
 from . import worker
 from .executor import Blueprint, Executor, refuse_changes
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from ....config.options import Configurable
 from ....config.settings import Settings
-from ...client.training import Training, Update
 from ...errors import RegistrationError, SettingsError
-from ..task import Task
+from ...messages.task import Task
+from ...messages.training import Training, Update
 
 _ADVICE = "Workers build their own container from the settings, so do it in a function listed under `plugins`"
 

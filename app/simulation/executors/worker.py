@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ...client.participant import finite_metrics
-from ...client.training import Plan, Training, Update
 from ...errors import TensorError
+from ...messages.training import Plan, Training, Update
 from ...tensors.model import Array, Model, Summed, read_only
 from ...tensors.wire import decode, encode
 from ..clients import SimulatedClient

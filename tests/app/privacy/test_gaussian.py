@@ -8,8 +8,8 @@ from safetensors.numpy import load_file
 
 import kernelyard as ky
 from kernelyard.app.client.participant import Participant
-from kernelyard.app.client.training import Training
-from kernelyard.app.rounds.messages import StartJob
+from kernelyard.app.messages.requests import StartJob
+from kernelyard.app.messages.training import Training
 from kernelyard.app.testing import Federation
 
 

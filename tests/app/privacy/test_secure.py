@@ -11,10 +11,10 @@ from hypothesis import given, settings, strategies as st
 
 import kernelyard as ky
 from kernelyard.app.client.participant import Participant
-from kernelyard.app.client.training import Training
+from kernelyard.app.messages.requests import StartJob
+from kernelyard.app.messages.training import Training
 from kernelyard.app.privacy.primitives import Identities, apply_masks
 from kernelyard.app.privacy.secure import Secure
-from kernelyard.app.rounds.messages import StartJob
 from kernelyard.app.testing import Federation
 
 STEPS = ["exchange_keys", "share_secrets", "update_model", "push_list_signature", "reconstruct_secrets"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kernelyard as ky
-from kernelyard.app.rounds.messages import GetModel, PushMetrics, StartJob, UpdateModel
+from kernelyard.app.messages.requests import GetModel, PushMetrics, StartJob, UpdateModel
 
 pytestmark = pytest.mark.kernelyard(
     rounds={"clients": 3, "quorum": 2, "max_failures": 3}, job={"iterations": 5, "plan": {"epochs": 2}}

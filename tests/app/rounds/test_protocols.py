@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kernelyard as ky
-from kernelyard.app.rounds.messages import PullWeights, PushWeights, StartJob, UpdateModel
+from kernelyard.app.messages.requests import PullWeights, PushWeights, StartJob, UpdateModel
 
 
 def model(w, n=0):

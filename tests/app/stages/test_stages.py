@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernelyard as ky
-from kernelyard.app.rounds.messages import StartJob, UpdateModel
+from kernelyard.app.messages.requests import StartJob, UpdateModel
 from kernelyard.app.testing import Federation
 
 

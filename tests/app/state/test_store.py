@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import kernelyard as ky
-from kernelyard.app.rounds.messages import PushMetrics
+from kernelyard.app.messages.requests import PushMetrics
 from kernelyard.app.testing import Federation
 
 SETTINGS = {"rounds": {"clients": 1, "max_failures": 1}, "optimizer": {"kind": "adam", "lr": 0.1}}

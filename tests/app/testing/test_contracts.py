@@ -5,8 +5,8 @@ import pytest
 
 import kernelyard as ky
 from kernelyard.app import testing
+from kernelyard.app.messages import requests as messages
 from kernelyard.app.privacy.secure import Secure
-from kernelyard.app.rounds import messages
 
 EXAMPLES = {
     "start_job": messages.StartJob(),

@@ -7,8 +7,8 @@ from pydantic.json_schema import SkipJsonSchema
 
 from ...config.options import Options
 
-MOST_METRICS = 64
-MOST_ROW_BYTES = 1 << 28
+MAX_METRICS = 64
+MAX_ROW_BYTES = 1 << 28
 
 Tensors = Annotated[SkipJsonSchema[SkipValidation[Any]], Field(exclude=True, repr=False)]
 """The type of a field named `tensors`: a model, which travels beside the JSON as safetensors."""
@@ -16,7 +16,7 @@ Tensors = Annotated[SkipJsonSchema[SkipValidation[Any]], Field(exclude=True, rep
 Weight = Annotated[float, Field(ge=0)]
 Metrics = Annotated[
     dict[Annotated[str, StringConstraints(min_length=1, max_length=100)], float],
-    Field(max_length=MOST_METRICS),
+    Field(max_length=MAX_METRICS),
 ]
 
 

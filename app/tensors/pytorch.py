@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import UnavailableError
 from ..extras import needs_extra
-from ..tensors.model import Array, name_of
+from .model import Array, name_of
 
 TORCH_DEVICES = ("cuda", "torch:cpu")
 

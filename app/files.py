@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..errors import StateError
+from .errors import StateError
 
 
 def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: str = "wb") -> None:
@@ -28,7 +28,7 @@ def sync_folder(path: Path) -> None:
 
 
 @contextmanager
-def explained(action: str, *also: type[Exception]) -> Iterator[None]:
+def as_state_error(action: str, *also: type[Exception]) -> Iterator[None]:
     """Turn a failing disk into a `StateError`."""
     failures: tuple[type[Exception], ...] = (OSError, *also)
     try:

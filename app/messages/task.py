@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ...config.options import Configurable
-from ..client.training import Plan, Train, Update
 from ..errors import KernelyardError, TaskError, TensorError, cause
 from ..tensors.model import Array, Model, as_model, writable_copy
+from .training import Plan, Train, Update
 
 _NOT_THEIRS = str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 
@@ -77,7 +77,7 @@ def trainer(
 
     def train(model: dict[str, Array], plan: Plan) -> Update:
         method = task.refine if refine else task.gradient if plan.gradients else task.train
-        with blamed(f"{type(task).__name__}.{method.__name__}"):
+        with as_task_error(f"{type(task).__name__}.{method.__name__}"):
             update = method(model, plan, Share(index, count, seed, plan.iteration, state))
         try:
             state.update(writable_copy(as_model(state)))  # as it would come back from a disk or a worker
@@ -90,14 +90,14 @@ def trainer(
 
 def evaluator(task: Task) -> Callable[[dict[str, Array], Plan], Mapping[str, float]]:
     def evaluate(model: dict[str, Array], plan: Plan) -> Mapping[str, float]:
-        with blamed(f"{type(task).__name__}.evaluate"):
+        with as_task_error(f"{type(task).__name__}.evaluate"):
             return task.evaluate(model)
 
     return evaluate
 
 
 @contextmanager
-def blamed(culprit: str) -> Iterator[None]:
+def as_task_error(culprit: str) -> Iterator[None]:
     """Turn an exception in the user's code into a `TaskError` that points at the line."""
     try:
         yield

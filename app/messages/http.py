@@ -11,7 +11,7 @@ CLIENT = "Kernelyard-Client"
 GUEST = "Kernelyard-Guest"
 """A random name, which keeps callers apart where there is neither an id nor a token."""
 TENSORS = "application/octet-stream"
-LONGEST_WAIT = 30.0
+MAX_WAIT = 30.0
 
 STATUSES = {
     "malformed": 400,
