@@ -61,6 +61,7 @@ clean:
 	touch $@
 
 # mypy and import-linter look for a folder that has the package's name.
-.tree:
+.tree: Makefile
+	rm -rf $@
 	mkdir -p $@/kernelyard
-	for part in __init__.py py.typed app containers config; do ln -s ../../$$part $@/kernelyard/; done
+	for part in __init__.py __init__.pyi py.typed app containers config; do ln -s ../../$$part $@/kernelyard/; done

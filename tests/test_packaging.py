@@ -5,7 +5,9 @@ import zipfile
 import pytest
 
 
-def test_the_wheel_runs_beside_a_hosts_own_app_and_config(root, tmp_path, write, shell):
+@pytest.fixture
+def site(root, tmp_path, shell):
+    """A folder that holds the unpacked wheel."""
     shutil.copytree(
         root, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
     )
@@ -14,11 +16,38 @@ def test_the_wheel_runs_beside_a_hosts_own_app_and_config(root, tmp_path, write,
         assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"kernelyard"}
         assert not any("/tests/" in name for name in wheel.namelist())
         wheel.extractall(tmp_path / "site")
+    return tmp_path / "site"
+
+
+FROM_SITE = """
+from kernelyard import *
+from kernelyard.app import cli
+from kernelyard.app.testing import Federation
+assert "/site/" in cli.__file__
+cli.main()
+"""
+
+
+def test_the_wheel_runs_beside_a_hosts_own_app_and_config(site, write, shell):
     for package in "app", "config", "containers":
         write(f"{package}/__init__.py", "raise SystemExit('the host package was imported')")
-    code = "import kernelyard.app.cli as cli; assert '/site/' in cli.__file__; cli.main()"
-    done = shell("python", "-c", code, "run", "digits", "--json", PYTHONPATH=str(tmp_path / "site"))
+    done = shell("python", "-c", FROM_SITE, "run", "digits", "--json", PYTHONPATH=str(site))
     assert json.loads(done.stdout)["metrics"]["accuracy"] >= 0.95
+
+
+def test_an_install_with_bytecode_only_runs_a_job(site, shell):
+    shell("python", "-m", "compileall", "-q", "-b", site)
+    for source in site.rglob("*.py"):
+        source.unlink()
+    arguments = ["run", "digits", "--json", "--set", "optimizer={kind: sgd, lr: 1}"]
+    done = shell("python", "-c", FROM_SITE, *arguments, PYTHONPATH=str(site))
+    assert json.loads(done.stdout)["metrics"]["accuracy"] >= 0.95
+
+
+def test_the_pytest_plugin_and_the_help_load_nothing_heavy(shell):
+    code = "import sys, kernelyard.app.testing.plugin, kernelyard.app.cli; print(*sys.modules)"
+    loaded = shell("python", "-c", code).stdout.split()
+    assert not {"numpy", "pydantic", "dependency_injector"} & set(loaded)
 
 
 BARE = """
