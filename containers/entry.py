@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from dependency_injector import providers
@@ -29,6 +29,8 @@ class Entry:
     plugin: str = ""
     params_info: ParamsInfo | None = None
     options: type[BaseModel] | None = None
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """The values of the keywords that a family's subclass adds to `register`."""
     adapter: Callable[[Any, Any], Any] | None = None
     unproven: type | None = None
     """The interface that the first product must be checked against."""

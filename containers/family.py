@@ -9,6 +9,7 @@ from dependency_injector import providers as di
 
 from ..app.errors import RegistrationError, UnknownKindError, suggest
 from .entry import Creator, Entry, registrar
+from .registering import also_decorator
 
 T = TypeVar("T")
 
@@ -240,17 +241,26 @@ class Registry(di.Provider[T], Generic[T]):
 class Keyed(Registry[T]):
     """A family with one implementation for each key."""
 
+    @also_decorator
     def register(
         self, key: Hashable, creator: Creator, *, options: Any = None, replace: bool = False
     ) -> None:
-        """Add an implementation. `options` is its pydantic model, if that isn't its nested `Options`."""
+        """Add `creator` under `key`. Without `creator`, return a decorator that does so.
+
+        `options` is the creator's pydantic model, if that isn't its nested `Options`.
+        Raises `RegistrationError` if the interface is wrong, or the key is taken and `replace` is false.
+        """
+        self._register(key, Entry(creator, options=options), replace)
+
+    def _register(self, key: Hashable, entry: Entry, replace: bool) -> None:
+        """Add the entry. A subclass whose `register` has more keywords puts them in `entry.extras`."""
 
         def arrange(old: list[Entry], new: list[Entry]) -> list[Entry]:
             if old and not replace:
                 raise self._duplicate(key, old[0], new[0])
             return new
 
-        self._add(key, Entry(creator, options=options), arrange)
+        self._add(key, entry, arrange)
 
 
 class Family(Keyed[T], di.Aggregate[T]):  # type: ignore[misc]

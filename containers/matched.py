@@ -10,6 +10,7 @@ from ..app.errors import RegistrationError, UnknownKindError
 from ..app.kernels.params_info import ParamsInfo
 from .entry import Creator, Entry
 from .family import Registry
+from .registering import also_decorator
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class MatchedSelector(Registry[T], di.Selector[T]):
                 for params_info, creator in candidates:
                     self.register(key, creator, params_info)
 
+    @also_decorator
     def register(
         self,
         key: Hashable,

@@ -7,6 +7,9 @@ from dependency_injector import containers, providers
 import kernelyard as ky
 from kernelyard.app.kernels.aggregation.median import Median
 from kernelyard.app.testing import override
+from kernelyard.containers.entry import Entry
+from kernelyard.containers.family import families_of
+from kernelyard.containers.registering import also_decorator
 
 FLOAT = ky.TensorSpec(dtype="float32", shape=(3,))
 
@@ -77,6 +80,53 @@ def test_a_duplicate_names_both_sources_unless_it_replaces(ky_container):
         ky_container.cost_measurements.register("wall", Constant)
     ky_container.cost_measurements.register("wall", Constant, replace=True)
     assert ky_container.cost_measurements("wall", None).read() == 7
+
+
+@pytest.mark.parametrize("name", families_of(ky.Container))
+def test_register_is_a_decorator_on_every_family(ky_container, name):
+    def create():
+        pass
+
+    family = getattr(ky_container, name)
+    assert family.register("mine")(create) is create
+    assert family.entries("mine")[0].implementation is create
+
+
+def test_the_decorator_takes_the_same_keywords(ky_container):
+    family = ky_container.aggregation_kernels
+    doubles = ky.ParamsInfo({"update": "float64"})
+    with pytest.raises(ky.KernelyardError, match="already has"):
+        family.register("fedavg")(Largest)
+    assert family.register("fedavg", doubles, first=True)(Largest) is Largest
+    assert aggregate(ky_container, 1, 2, 9) == 9
+    family.register("fedavg", params_info=doubles, replace=True)(Median)
+    assert aggregate(ky_container, 1, 2, 9) == 2
+    family.register(key="fedavg", creator=Largest, replace=True)
+    assert aggregate(ky_container, 1, 2, 9) == 9
+
+
+def test_the_decorator_needs_a_key_which_may_be_a_class(ky_container):
+    for creator in Largest, aggregate:
+        with pytest.raises(ky.KernelyardError, match="needs a key"):
+            ky_container.aggregation_kernels.register(creator)
+    family = ky.Family()
+    family.register(int)(list)
+    assert family(int) == []
+
+
+def test_a_subclass_adds_a_keyword_that_is_copied_and_undone_with_the_entry():
+    class Paired(ky.Family):
+        @also_decorator
+        def register(self, key, creator, *, client=None, replace=False):
+            self._register(key, Entry(creator, extras={"client": client}), replace)
+
+    family = Paired({"sign": list})
+    undo = family.checkpoint()
+    family.register("sign", client=set, replace=True)(dict)
+    copied = copy.deepcopy(family)
+    undo()
+    assert copied.entries("sign")[0].extras == {"client": set}
+    assert family.entries("sign")[0].extras == {"client": None}
 
 
 def test_registrations_belong_to_one_container(ky_container):

@@ -122,7 +122,7 @@ def test_the_example_service_runs_without_numpy(root, shell):
 
 def test_a_users_mypy_sees_products_and_typos(root, tmp_path, write, shell):
     (tmp_path / "site/kernelyard").mkdir(parents=True)
-    for part in "__init__.py", "app", "containers", "config":
+    for part in "__init__.py", "__init__.pyi", "app", "containers", "config":
         os.symlink(root / part, tmp_path / "site/kernelyard" / part)
     write("service.py", (root / "docs/examples/thumbnails/service.py").read_text())
     write(
@@ -138,6 +138,14 @@ def test_a_users_mypy_sees_products_and_typos(root, tmp_path, write, shell):
         reveal_type(Thumbnails().writers("csv"))
         container.agregator
         Thumbnails().writer
+
+        @container.cost_measurements.register("seven", replace=True)
+        def seven(scale: int) -> ky.CostMeasurement:
+            raise NotImplementedError
+
+        reveal_type(seven)
+        reveal_type(container.aggregation_kernels.register("mine", ky.ParamsInfo())(ky.Draw))
+        container.tasks.register("mine", replac=True)
         """,
     )
     output = shell(
@@ -150,6 +158,9 @@ def test_a_users_mypy_sees_products_and_typos(root, tmp_path, write, shell):
         '"service.Csv"',
         'no attribute "agregator"',
         'no attribute "writer"',
-        "Found 2 errors",
+        '"def (scale: int) -> kernelyard.',
+        "hooks.Draw",
     ]:
         assert expected in output.stdout
+    places = {line.partition(": error:")[0] for line in output.stdout.splitlines() if ": error:" in line}
+    assert places == {"user.py:9", "user.py:10", "user.py:18"}
