@@ -1,13 +1,26 @@
 """Places in the settings where a kind is chosen from a family."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from ..app.errors import Key
+from .fields import ListShorthand
 from .options import Options
 from .secrets import masked
+
+T = TypeVar("T")
+
+
+def _as_list(value: Any) -> Any:
+    if value is None or (isinstance(value, str) and value.lower() == "none"):
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+OneOrMore = Annotated[list[T], ListShorthand(_as_list)]
+"""A list for which the user may write a single item, or `none` for no items."""
 
 
 def normal_kind(kind: str) -> str:

@@ -1,20 +1,18 @@
-"""Defaults, then files in order, then variables, then `--set`."""
+"""Builds the settings from the defaults, then files in order, then variables, then `--set`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from ..app.errors import Key, Problem, SettingsError, suggest
+from .fields import type_at
 from .layers import Layer
-from .options import holds_text
 from .origins import Origin, Origins
 from .reading import MAX_BYTES, read_yaml
 from .settings import Settings
+from .variables import key_of
 
-PREFIX = "KERNELYARD_"
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 
 Source = str | os.PathLike[str]
@@ -26,27 +24,28 @@ def load(
     environ: Mapping[str, str],
     check_further: Callable[[Settings], object],
 ) -> Settings:
-    """Merge every layer and validate the result.
+    """Merge every layer and return the validated settings.
 
-    When there are mistakes, `check_further` is given the sound remainder, so that the ones
-    it raises are reported with them.
+    Raises `SettingsError` with all the mistakes. If there are any, `check_further` is called with the
+    valid part of the settings, so that the mistakes it raises are reported with the others.
     """
     problems: list[Problem] = []
-    files = [layer for source in sources if (layer := _file(source, problems))]
-    variables = _merged(_variables(environ, problems))
+    layers = [_file(source, problems) for source in sources]
+    files = [layer for layer in layers if layer is not None]
     flags = _merged(_flag(assignment, problems) for assignment in assignments)
+    variables = _merged(_variables(environ, [*files, flags], problems))
     root = _merged([*files, variables, flags])
-    origins = Origins(dict(root.origins()), tuple(layer.origin.folder for layer in reversed(files)))
+    folders = tuple(layer.origin.folder for layer in reversed(files))
+    origins = Origins(dict(root.origins()), folders)
 
-    settings, dropped = _sound_part(root.plain(), problems)
+    settings, unreliable = _valid_part(root.plain(), problems)
     settings = settings.read_from(origins)
     if not problems:
         return settings
     try:
         check_further(settings)
     except SettingsError as error:
-        # A section that lost a key fell back on a default, so complaints about it may be false.
-        problems += [problem for problem in error.problems if problem.key[:1] not in dropped]
+        problems += [problem for problem in error.problems if problem.key[:1] not in unreliable]
     raise SettingsError(origins.locate(problems))
 
 
@@ -59,13 +58,14 @@ def _merged(layers: Iterable[Layer]) -> Layer:
 
 def _file(source: Source, problems: list[Problem]) -> Layer | None:
     if not isinstance(source, str | os.PathLike):
-        raise SettingsError(
-            [Problem((), f"a source is a file or a preset, not {source!r:.60}. See ky.Settings")]
-        )
-    path, name = Path(source), os.fspath(source)
+        message = f"a source is a file or a preset, not {source!r:.60}. See ky.Settings"
+        raise SettingsError([Problem((), message)])
+    path = Path(source)
+    name = os.fspath(source)
     origin = Origin(name, path.absolute().parent, line=1)
     if name in PRESETS and not path.is_file():
-        path, origin = PRESETS[name], Origin(f"preset {name}", Path.cwd(), line=1)
+        path = PRESETS[name]
+        origin = Origin(f"preset {name}", Path.cwd(), line=1)
     try:
         with path.open("rb") as file:
             layer = read_yaml(file.read(MAX_BYTES + 1), origin, problems)
@@ -80,49 +80,75 @@ def _file(source: Source, problems: list[Problem]) -> Layer | None:
     return Layer({key: item for key, item in layer.value.items() if not key.startswith("x-")}, origin)
 
 
-def _variables(environ: Mapping[str, str], problems: list[Problem]) -> Iterator[Layer]:
-    for name in sorted(name for name in environ if name.startswith(PREFIX)):
-        key = name.removeprefix(PREFIX).lower().split("__")
-        # Others share the prefix: Kubernetes sets KERNELYARD_PORT for a service of our name.
-        if len(key) > 1 or get_close_matches(key[0], Settings.model_fields, cutoff=0.85):
-            yield _assignment(key, environ[name], Origin(name, Path.cwd()), problems)
+def _variables(environ: Mapping[str, str], others: list[Layer], problems: list[Problem]) -> Iterator[Layer]:
+    known = [key for layer in others for key, _ in layer.origins()]
+    # In this order, a variable for a whole section comes before those for its keys.
+    for name in sorted(environ, key=lambda name: (name.upper(), name)):
+        try:
+            key = key_of(name, environ[name], known)
+        except SettingsError as error:
+            problems += error.problems
+            continue
+        if key is not None:
+            layer = _assignment(key, environ[name], Origin(name, Path.cwd(), is_variable=True), problems)
+            known += dict(layer.origins())
+            yield layer
 
 
 def _flag(assignment: str, problems: list[Problem]) -> Layer:
     name, equals, text = assignment.partition("=")
     if not (name and equals):
         raise SettingsError([Problem((), "should be section.key=value", f"--set {assignment}")])
-    return _assignment(name.strip().split("."), text, Origin(f"--set {name}", Path.cwd()), problems)
+    key = tuple(name.strip().split("."))
+    return _assignment(key, text, Origin(f"--set {name}", Path.cwd()), problems)
 
 
-def _assignment(key: list[str], text: str, origin: Origin, problems: list[Problem]) -> Layer:
-    """Brackets, quotes, numbers, bools and null are read as YAML. Other text is kept as typed."""
-    layer = Layer(text or None, origin)
-    if text.lstrip().startswith(tuple("[{\"'")):
-        layer = read_yaml(text, origin, problems) or layer
-    elif text == "null" or not ("#" in text or holds_text(Settings, tuple(key))):
-        with suppress(SettingsError):
-            scalar = read_yaml(text, origin, [])
-            layer = scalar if scalar and isinstance(scalar.value, int | float | None) else layer
+def _assignment(key: Key, text: str, origin: Origin, problems: list[Problem]) -> Layer:
+    """Return a layer that sets only `key`."""
+    layer = _typed_value(key, text, origin, problems)
     for name in reversed(key):
         layer = Layer({name: layer}, origin)
     return layer
 
 
-def _sound_part(values: dict[str, Any], problems: list[Problem]) -> tuple[Settings, set[Key]]:
-    """The settings that are left once each mistake is taken out, and the sections that lost a key."""
+def _typed_value(key: Key, text: str, origin: Origin, problems: list[Problem]) -> Layer:
+    """Read brackets, quotes, numbers, bools and null as YAML. Keep other text as it was typed."""
+    as_typed = Layer(text or None, origin)
+    if text.lstrip().startswith(("[", "{", '"', "'")):
+        return read_yaml(text, origin, problems) or as_typed
+    if text != "null" and ("#" in text or type_at(Settings, key) in (str, Path)):
+        return as_typed
+    try:
+        scalar = read_yaml(text, origin, [])
+    except SettingsError:
+        return as_typed
+    return scalar if scalar and isinstance(scalar.value, int | float | None) else as_typed
+
+
+def _valid_part(values: dict[str, Any], problems: list[Problem]) -> tuple[Settings, set[Key]]:
+    """Take each mistake out of `values`, and add it to `problems`.
+
+    Returns the settings that are left, and the sections about which further complaints may be false,
+    because a default stands in for what the user meant.
+    """
     try:
         return Settings(**values), set()
     except SettingsError as error:
         problems += error.problems
         keys = [problem.key for problem in error.problems]
-    for section, name in {key[:2] for key in keys if len(key) > 1}:
-        if isinstance(values.get(str(section)), dict) and name != "kind":
-            values[str(section)].pop(name, None)
-        else:
-            values.pop(str(section), None)
-    for key in keys:
-        if len(key) == 1:
-            values.pop(str(key[0]), None)
-    settings, dropped = _sound_part(values, [])
-    return settings, dropped | {key[:1] for key in keys if key[0] == "rounds" or len(key) == 1}
+    for key in {key[:2] for key in keys}:
+        _remove(values, key)
+    settings, unreliable = _valid_part(values, [])
+    return settings, unreliable | {key[:1] for key in keys if len(key) == 1 or key[:1] == ("rounds",)}
+
+
+def _remove(values: dict[str, Any], key: Key) -> None:
+    """Remove the setting that holds `key`, or its whole section if the rest would make no sense."""
+    if not key:
+        values.clear()
+        return
+    section = values.get(str(key[0]))
+    if len(key) > 1 and isinstance(section, dict) and key[1] in section and key[1] != "kind":
+        del section[key[1]]
+    else:
+        values.pop(str(key[0]), None)

@@ -1,10 +1,9 @@
-"""The base of every settings model, and how pydantic's complaints become ours."""
+"""The bases of all settings models, and the translation of pydantic's errors into ours."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_origin
 
 from pydantic import (
     BaseModel,
@@ -19,6 +18,7 @@ from pydantic import (
 )
 
 from ..app.errors import Key, Problem, SettingsError, suggest
+from .fields import any_case_pattern, is_model, type_at, types_in
 from .secrets import masked
 
 M = TypeVar("M", bound=BaseModel)
@@ -36,21 +36,33 @@ class Options(BaseModel):
     def _bools_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         if any(isinstance(item, bool) for item in items):
-            types = list(_types_in(cls.model_fields[str(info.field_name)].annotation))
-            if (int in types or float in types) and not any(t in types for t in (bool, Any, JsonValue)):
+            types = list(types_in(cls.model_fields[str(info.field_name)].annotation))
+            takes_numbers = int in types or float in types
+            takes_bools = bool in types or Any in types or JsonValue in types
+            if takes_numbers and not takes_bools:
                 raise ValueError("should be a number, not true or false")
         return value
 
 
 class Section(Options):
-    """Settings in which `null` stands for the default."""
+    """Settings in which `null` stands for the default. It also removes a named section, such as a table."""
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        return {k: v for k, v in values.items() if v is not None or k not in cls.model_fields}
+        kept = {}
+        for name, value in values.items():
+            if isinstance(value, dict) and cls._holds_named_sections(name):
+                kept[name] = {key: section for key, section in value.items() if section is not None}
+            elif value is not None or name not in cls.model_fields:
+                kept[name] = value
+        return kept
+
+    @classmethod
+    def _holds_named_sections(cls, name: str) -> bool:
+        return get_origin(type_at(cls, (name,))) is dict and is_model(type_at(cls, (name, "")))
 
 
 class Configurable:
@@ -80,12 +92,22 @@ def _seconds(value: Any) -> Any:
     return sum(float(count) * _SECONDS[unit] for count, unit in _SPAN.findall(value.lower()))
 
 
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+class _CaseFolder(BeforeValidator):
+    """A validator whose field's JSON Schema also accepts the field's words in any letter case."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> Any:
+        exact = handler(schema)
+        if "enum" not in exact:
+            return exact
+        return {"anyOf": [exact, {"type": "string", "pattern": any_case_pattern(*exact["enum"])}]}
+
+
+AnyCase = _CaseFolder(lambda value: value.lower() if isinstance(value, str) else value)
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
 
 
 def validate(model: type[M], values: Mapping[str, Any], at: Key = ()) -> M:
-    """Build `model`, or raise a `SettingsError` whose keys start with `at`."""
+    """Build `model` from `values`. Raises `SettingsError`, with keys that start with `at`."""
     try:
         return model.model_validate(values, extra="forbid")
     except ValidationError as error:
@@ -100,7 +122,7 @@ def problems_of(error: ValidationError, model: type[BaseModel], at: Key = ()) ->
         given = masked(key[-1] if key else "", detail["input"])
         match detail["type"]:
             case "extra_forbidden":
-                message = f"unknown key. {suggest(key[-1], keys_at(model, key[:-1]))}"
+                message = f"unknown key. {suggest(key[-1], _names_near(model, key[:-1]))}"
             case "default_factory_not_called":  # an echo of another mistake
                 continue
             case "missing":
@@ -117,24 +139,13 @@ def problems_of(error: ValidationError, model: type[BaseModel], at: Key = ()) ->
     return problems
 
 
-def _types_in(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    for argument in get_args(annotation):
-        yield from _types_in(argument)
-
-
-def keys_at(model: type[BaseModel], key: Key) -> list[str]:
-    return list(_section_at(model, key).model_fields)
-
-
-def holds_text(model: type[BaseModel], key: Key) -> bool:
-    field = _section_at(model, key[:-1]).model_fields.get(str(key[-1]))
-    return field is not None and field.annotation in (str, Path, str | None, Path | None)
-
-
-def _section_at(model: type[BaseModel], key: Key) -> type[BaseModel]:
-    for part in key:
-        if isinstance(part, str) and part in model.model_fields:
-            nested = _types_in(model.model_fields[part].annotation)
-            model = next((t for t in nested if isinstance(t, type) and issubclass(t, BaseModel)), model)
-    return model
+def _names_near(model: type[BaseModel], location: Key) -> list[str]:
+    """Return the field names of the section at a pydantic location, which may hold a union's labels."""
+    section: Any = model
+    for part in location:
+        found = type_at(section, (part,))
+        if found is None:
+            members = [member for member in types_in(section) if is_model(member)]
+            found = next((member for member in members if member.__name__ == part), section)
+        section = found
+    return [name for member in types_in(section) if is_model(member) for name in member.model_fields]

@@ -23,6 +23,7 @@ from .choices import (
     ExecutorChoice,
     InitializerChoice,
     MechanismChoice,
+    OneOrMore,
     OptimizerChoice,
     ProtocolChoice,
     RoundChoice,
@@ -30,6 +31,7 @@ from .choices import (
     StoreChoice,
     TaskChoice,
 )
+from .fields import single_items
 from .options import AnyCase, Seconds, Section, problems_of
 from .origins import Origins
 from .split import SplitSettings
@@ -72,7 +74,7 @@ class RoundSettings(Section):
     """This many failed tries in a row stop a simulation and pause a service."""
     max_weight: float = Field(1e9, gt=0)
     """The largest weight that a client may claim."""
-    extra: list[RoundChoice] = Field(default_factory=list)
+    extra: OneOrMore[RoundChoice] = Field(default_factory=list)
     """Round kernels that are active besides the protocol's."""
 
     @field_validator("quorum")
@@ -84,7 +86,7 @@ class RoundSettings(Section):
 
 
 class CostSettings(Section):
-    measurements: list[CostChoice] = Field(
+    measurements: OneOrMore[CostChoice] = Field(
         default_factory=lambda: [CostChoice(kind=kind) for kind in ("wall", "cpu", "bytes")]
     )
     """What is measured of every request and commit. `[wall, cpu, bytes]` by default."""
@@ -186,7 +188,7 @@ class Settings(Section):
     compression: CompressionChoice | None = None
     correction: CorrectionChoice | None = None
     """Against the drift of clients with unlike data."""
-    plugins: list[str] = Field(default_factory=list)
+    plugins: OneOrMore[str] = Field(default_factory=list)
     """Functions that register into the container, as `package.module:function`."""
     cost: CostSettings = Field(default_factory=CostSettings)
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
@@ -200,10 +202,12 @@ class Settings(Section):
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
     def __init__(self, /, **values: Any) -> None:
+        origins = Origins(singles=tuple(single_items(type(self), values)))
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise SettingsError(problems_of(error, type(self))) from None
+            raise SettingsError(origins.locate(problems_of(error, type(self)))) from None
+        self._origins = origins
 
     @property
     def origins(self) -> Origins:
@@ -223,6 +227,7 @@ class Settings(Section):
 
     def read_from(self, origins: Origins) -> Self:
         """A copy that knows where its values came from, with its paths made absolute."""
+        origins = origins.with_singles(self._origins.singles)
         settings: Self = origins.anchor(self)
         settings._origins = origins
         return settings
@@ -242,8 +247,3 @@ class Settings(Section):
         return (
             [completed(r) if isinstance(r, dict) else r for r in rules] if isinstance(rules, list) else rules
         )
-
-    @field_validator("plugins", mode="before")
-    @classmethod
-    def _one_needs_no_list(cls, plugins: Any) -> Any:
-        return [plugins] if isinstance(plugins, str) else plugins

@@ -13,7 +13,7 @@ Tiles = Annotated[int, Field(ge=1, le=1024)]
 
 
 class NodeSplit(Section):
-    """A mode alone is short for `{mode: ...}`. What is left out comes from `split`."""
+    """One node's strategy. A mode alone is short for `{mode: ...}`. What is left out comes from `split`."""
 
     mode: Annotated[Mode, AnyCase] | None = None
     rates: Rates | None = None
@@ -23,6 +23,12 @@ class NodeSplit(Section):
     @classmethod
     def _from_a_mode(cls, value: Any) -> Any:
         return {"mode": value} if isinstance(value, str) else value
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> Any:
+        section = handler(schema)
+        mode = handler.resolve_ref_schema(section)["properties"]["mode"]["anyOf"][0]
+        return {"anyOf": [mode, section]}
 
 
 class SplitSettings(Section):
@@ -41,7 +47,10 @@ class SplitSettings(Section):
 
     @property
     def device_names(self) -> list[str]:
-        return self.devices or ["cpu"] * (len(self.rates) if isinstance(self.rates, list) else 2)
+        if self.devices:
+            return self.devices
+        count = len(self.rates) if isinstance(self.rates, list) else 2
+        return ["cpu"] * count
 
     @field_validator("rates", mode="wrap")
     @classmethod

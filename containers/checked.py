@@ -7,9 +7,12 @@ from typing import Any
 
 from dependency_injector import providers
 
-from ..app.errors import Problem, SettingsError
+from ..app.errors import KernelyardError, Problem, SettingsError
+from ..config.choices import choices_in
 from ..config.settings import Settings
 from .checks import problems_in
+from .entry import entries_by_options
+from .family import Registry
 from .plugins import load_plugins
 
 
@@ -56,7 +59,10 @@ class CheckedSettings(providers.Provider[Settings]):
         self._under_way = settings
         try:
             problems = load_plugins(settings, self.container, self.plugins)
-            problems += problems_in(settings, self.container)
+            found = problems_in(settings, self.container)
+            if found and _respell_options(settings, self.container):
+                found = problems_in(settings, self.container)
+            problems += found
         finally:
             self._under_way = None
         if problems:
@@ -74,6 +80,37 @@ class CheckedSettings(providers.Provider[Settings]):
         copied.plugins = dict(self.plugins)
         self._copy_overridings(copied, memo)
         return copied
+
+
+def _respell_options(settings: Settings, container: Any) -> bool:
+    """Give options that variables set the letter case of the kind's own names. Return whether any changed.
+
+    This waits until now because only the container knows a plugin's options.
+    """
+    changed = False
+    for key, choice in choices_in(settings):
+        for typed in list(choice.options):
+            origin = settings.origins.by_key.get((*key, typed))
+            if origin is None or not origin.is_variable:
+                continue
+            names = _option_names(getattr(container, choice.family), choice.kind)
+            matches = [name for name in names if name.lower() == typed.lower()]
+            if typed in names or len(matches) != 1:
+                continue
+            value = choice.options.pop(typed)
+            choice.options.setdefault(matches[0], value)
+            settings.origins.by_key.setdefault((*key, matches[0]), origin)
+            changed = True
+    return changed
+
+
+def _option_names(family: Any, kind: str) -> set[str]:
+    if not isinstance(family, Registry):
+        return set()
+    try:
+        return {name for model in entries_by_options(family.entries(kind)) for name in model.model_fields}
+    except KernelyardError:  # the checks report a kind that is unknown or can't be imported
+        return set()
 
 
 def unchosen(checked: providers.Provider[Settings]) -> providers.Provider[None]:

@@ -1,7 +1,7 @@
 """One registered implementation, and how it is built."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -119,6 +119,11 @@ class Entry:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return replace(self, creator=providers.deepcopy(self.creator, memo))
+
+
+def entries_by_options(entries: Iterable[Entry]) -> dict[type[BaseModel], Entry]:
+    """Map each options model of a kind to one of the candidates that use it."""
+    return {entry.options: entry for entry in entries if entry.options}
 
 
 def _implements(product: object, interface: type) -> bool:

@@ -28,11 +28,12 @@ def _configs(context: click.Context, parameter: click.Parameter, typed: str) -> 
 
 
 def _keys(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    from ...config.options import keys_at
+    from ...config.fields import fields_at
     from ...config.settings import Settings
 
     section, dot, _ = typed.rpartition(".")
-    keys = (section + dot + key for key in keys_at(Settings, tuple(section.split("."))))
+    fields = fields_at(Settings, tuple(section.split(".")) if section else ())
+    keys = (section + dot + name for name in fields)
     return [key for key in keys if key.startswith(typed)]
 
 

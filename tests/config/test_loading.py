@@ -1,9 +1,12 @@
 import codecs
+from pathlib import Path
 
 import pytest
 from hypothesis import given, strategies as st
+from pydantic import Field
 
 import kernelyard as ky
+from kernelyard.containers.inspection import resolved
 
 
 @pytest.fixture
@@ -205,3 +208,91 @@ def test_any_text_gives_settings_or_our_error(load, words):
     except ky.SettingsError as error:
         outcome = error.problems[0].where
     assert outcome
+
+
+class Scaled(ky.CostMeasurement):
+    class Options(ky.Options):
+        scale: float = Field(1, le=5)
+        logFile: Path | None = None
+
+    def read(self):
+        return 0
+
+
+def scaled(container):
+    container.cost_measurements.register("scaled", Scaled)
+
+
+PLUGIN = f"plugins: {__name__}:scaled\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "flags", "expected"),
+    [
+        ("scaled", [], "scaled"),
+        ("none", [], ""),
+        ("scaled", [".scale=2"], "scaled(scale=2)"),
+        ("[scaled]", [".scale=2"], "scaled(scale=2)"),
+        ("scaled", [".0.scale=2"], "scaled(scale=2)"),
+        ("{kind: scaled, scale: 2}", ["=SCALED"], "scaled(scale=2)"),
+        ("{kind: scaled, scale: 2}", ["=wall"], "wall"),
+        ("{kind: scaled, scale: 2}", ["=[scaled]"], "scaled"),
+        ("{kind: scaled, scale: 2}", ["=none"], ""),
+        ("[wall, scaled]", ["=cpu"], "cpu"),
+        ("[wall, scaled]", ["={}"], "wall scaled"),
+        ("[wall, scaled]", ["=null"], "wall cpu bytes"),
+        ("[wall, scaled]", [".1.scale=2", ".0=cpu"], "cpu scaled(scale=2)"),
+    ],
+)
+def test_a_list_of_choices_takes_a_single_one_and_is_layered(load, first, flags, expected):
+    settings = load(f"cost: {{measurements: {first}}}", set=[f"cost.measurements{flag}" for flag in flags])
+    assert " ".join(map(str, settings.cost.measurements)) == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("scale", "as in cost.measurements.0.scale"), ("2.scale", "has no item 2")]
+)
+def test_an_option_for_a_longer_list_must_name_its_item(mistakes, flag, expected):
+    assert expected in mistakes("cost: {measurements: [wall, cpu]}", set=[f"cost.measurements.{flag}=2"])
+
+
+@pytest.mark.parametrize("other_mistake", ["", "\ndevise: cpu"])
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("kind: scaled\n    scale: 9", "0.yaml:5: cost.measurements.scale: should be less"),
+        ("scale: 1\n    kind: scald", "0.yaml:5: cost.measurements.kind: cost_measurements has no"),
+        ("scale: 1\n    kind: 3", "0.yaml:5: cost.measurements.kind: should be text"),
+        ("scald", "0.yaml:3: cost.measurements: cost_measurements has no"),
+        ("- kind: scaled\n      scale: 9", "0.yaml:5: cost.measurements.0.scale: should be less"),
+    ],
+)
+def test_a_mistake_in_a_single_choice_has_its_line_and_no_index(mistakes, lines, expected, other_mistake):
+    assert expected in mistakes(f"{PLUGIN}cost:\n  measurements:\n    {lines}{other_mistake}")
+
+
+def test_a_single_choice_in_python_is_named_with_no_index(build):
+    with pytest.raises(ky.SettingsError, match=r"^rounds\.extra: round_kernels has no"):
+        build(rounds={"extra": "absent"})
+
+
+def test_a_single_choice_is_resolved_with_its_origins_and_paths(load, tmp_path):
+    text = PLUGIN + "cost: {measurements: {kind: scaled, logFile: log}}"
+    report = resolved(ky.build_container(load(text, set=["cost.measurements.scale=2"])))
+    assert {key: tuple(report[key].values()) for key in report if key.startswith("cost")} == {
+        "cost.measurements.kind": ("scaled", f"{tmp_path}/0.yaml:2"),
+        "cost.measurements.scale": (2, "--set cost.measurements.scale"),
+        "cost.measurements.logFile": (tmp_path / "log", f"{tmp_path}/0.yaml:2"),
+    }
+
+
+def test_null_removes_a_table_that_an_earlier_layer_has(load):
+    assert list(load("tables: {a: {dim: 1}, b: {dim: 2}}", "tables: {a: null}").tables) == ["b"]
+
+
+def test_a_key_of_the_plan_is_not_mistaken_for_a_setting_of_the_same_name(load):
+    assert load(set=["job.plan.model=5"]).job.plan == {"model": 5}
+
+
+def test_a_typo_in_a_table_gets_the_tables_keys_whatever_its_name(mistakes):
+    assert "Did you mean 'capacity'" in mistakes("tables: {store: {dim: 1, capacty: 1}}")

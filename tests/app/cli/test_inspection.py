@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import kernelyard as ky
+from kernelyard.containers.inspection import schema
 
 
 @pytest.fixture
@@ -94,7 +95,16 @@ def test_the_schema_agrees_with_the_container(report):
         {"aggregation": "mode"},
         {"aggregation": {"kind": "trimmed_mean", "trim": 0.6}},
         {"aggregation": {"kind": "median", "trim": 0.1}},
-        {"optimizer": {"kind": "sgd"}},
+        {"cost": {"measurements": "wall"}, "rounds": {"extra": {"kind": "get_model"}}, "plugins": "none"},
+        {"cost": {"measurements": ["wall", {"kind": "cpu"}]}},
+        {"cost": {"measurements": "wal"}},
+        {"cost": {"measurements": {"kind": "wall", "scale": 1}}},
+        {"split": {"mode": "Height", "nodes": {"a": "batch", "b": {"tiles": 2}}}, "server": {"auth": "NONE"}},
+        {"split": {"nodes": {"a": "width"}}},
+        {"privacy": "None", "rules": [{"match": "*", "optimizer": "none"}]},
+        {"rules": [{"freeze": True}]},
+        {"rules": [{"match": None}]},
+        {"tables": {"items": {"dim": 0}}},
         {"rounds": {"client": 3}},
     ]:
         try:
@@ -102,6 +112,27 @@ def test_the_schema_agrees_with_the_container(report):
         except ky.SettingsError:
             valid = False
         assert jsonschema.Draft7Validator(schema).is_valid(settings) == valid, settings
+
+
+def test_the_schema_accepts_a_layer_that_needs_others(write, ky_container):
+    validator = jsonschema.Draft7Validator(schema(ky_container))
+    base = """
+        optimizer: {kind: sgd, lr: 1, momentum: 0.5}
+        tables: {items: {dim: 4}}
+        server: {tls: {cert: cert.pem}}
+    """
+    for overlay in [
+        {"tables": {"items": {"capacity": 10}}},
+        {"tables": {"items": None}, "split": {"nodes": {"a": None, "b": {"tiles": None}}}},
+        {"server": {"tls": {"key": "key.pem"}, "port": None, "auth": None}},
+        {"optimizer": {"kind": "sgd", "momentum": None}},
+        {"job": {"iterations": None, "plan": None}, "cost": {"measurements": None}},
+        dict.fromkeys(ky.Settings.model_fields),
+    ]:
+        assert validator.is_valid(overlay), overlay
+        assert ky.build_container(
+            ky.load_settings(write("a.yaml", base), write("b.yaml", json.dumps(overlay)))
+        )
 
 
 def test_the_graph_shows_the_resolved_wiring(report, shell):
