@@ -8,12 +8,11 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.caching import FunctionCache
-from numba.core.sigutils import normalize_signature
 from numba.extending import intrinsic, overload
 
 from ..errors import TensorError
 from ..tensors.model import Array, Quotient, name_of
+from .caching import LoopCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,21 +25,13 @@ _STAND_INS: dict[str, Any] = {
 }
 
 
-class _CheckedCache(FunctionCache):  # type: ignore[misc]
-    """Numba numbers its cache files with no lock, so processes that compile at once can mix them up."""
-
-    def load_overload(self, wanted: Any, context: Any) -> Any:
-        loaded = super().load_overload(wanted, context)
-        return loaded if loaded and loaded.signature.args == normalize_signature(wanted)[0] else None
-
-
 def compiled(**flags: Any) -> Callable[[F], F]:
     """Compile at first call, without the GIL. The code is cached, if anywhere is writable."""
 
     def decorate(function: F) -> F:
         loop = numba.njit(nogil=True, error_model="numpy", **flags)(function)
         with suppress(RuntimeError):
-            loop._cache = _CheckedCache(function)
+            loop._cache = LoopCache(loop)
         return cast(F, loop)
 
     return decorate

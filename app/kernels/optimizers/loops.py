@@ -1,17 +1,15 @@
 """Compiles an optimizer's rule into a loop."""
 
-import hashlib
-import marshal
 from collections.abc import Callable
 from functools import cache
-from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
 from ...tensors.model import Array
+from ..caching import fingerprint
 from ..compiled import AHEAD, compiled, fetch_row, pointer
 from .rule import Values
 
@@ -87,9 +85,7 @@ def row_loop(rule: Callable[..., Any]) -> Loop:
 
 
 def _compiled_around(rule: Callable[..., Any], loop: Loop) -> Loop:
-    """Numba's cache watches only the loop's own file, so the rule's code goes into the loop's name."""
+    """Numba names symbols and cache files after the loop, so each rule's loop gets a name of its own."""
     register_jitable(error_model="numpy")(rule)
-    code = cast(FunctionType, rule).__code__
-    digest = hashlib.sha256(marshal.dumps((code.co_code, code.co_consts, code.co_names), 2)).hexdigest()
-    loop.__qualname__ += f"_{digest[:16]}"
+    loop.__qualname__ += f"_{fingerprint(rule)[:16]}"
     return compiled()(loop)
