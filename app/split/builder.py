@@ -18,7 +18,10 @@ JOIN = "kernelyard.join"
 
 class Builder:
     def __init__(self, graph: Any) -> None:
-        self.graph, self.region = graph, 0
+        self.graph = graph
+        self.opset: int = graph.opset_imports.get("", graph.opset_imports.get("ai.onnx", 0))
+        """The model's version of the standard operators, which new nodes must follow."""
+        self.region = 0
         self.shares: Counter[int] = Counter()
         """How much of the current node each device has been given, as a fraction."""
         self._tag: dict[str, str] = {}
@@ -78,9 +81,10 @@ class Builder:
                 self.take(scale, 0, span) if scale and per_axis else scale for scale in source.inputs[1:]
             ]
             return self.like(source, [self.take(source.inputs[0], axis, span), *scales])
-        return self.op(
-            "Slice", [value, *(self.constant([number]) for number in (span.start, span.stop, axis))]
-        )
+        if self.opset < 10:
+            return self.op("Slice", [value], starts=[span.start], ends=[span.stop], axes=[axis])
+        bounds = [self.constant([number]) for number in (span.start, span.stop, axis)]
+        return self.op("Slice", [value, *bounds])
 
     def join(self, values: Sequence[Value], axis: int, sizes: Sequence[int] = ()) -> Value:
         joined = self.op("Concat", values, axis=axis)

@@ -1,6 +1,7 @@
 """Brings an ONNX file, as they are really found, into one plain form."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from ..errors import SplitError, suggest
 
 Shapes = Mapping[str, Sequence[int]]
 
-_OPSET = 13  # the first with Slice's bounds as inputs and with a scale for each channel
+_OLDEST_OPSET = 7  # the oldest that ONNX Runtime runs
+_SHAPES_OPSET = 13  # the first in which ONNX infers shapes that the graph computes
+_STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def read_onnx(path: Path) -> Any:
@@ -36,12 +39,17 @@ def sizes_of(tensor_type: Any) -> list[int | None]:
 
 
 def prepared(original: Any, shapes: Shapes) -> Any:
-    """A model with these input shapes, its constants as initializers, and its shapes inferred."""
+    """Returns a model with these input shapes, its constants as initializers, and its shapes inferred.
+
+    The model keeps its opset, because ONNX's converter changes the values of some operators.
+    It raises `SplitError` if the shapes don't fit or the model is malformed.
+    """
     try:
-        (proto := onnx.ModelProto()).CopyFrom(original)
+        proto = onnx.ModelProto()
+        proto.CopyFrom(original)
         _fix_shapes(proto, shapes)
-        if next((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), _OPSET) < _OPSET:
-            proto = onnx.version_converter.convert_version(proto, _OPSET)
+        if _opset_of(proto) < _OLDEST_OPSET:
+            proto = onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
         model = ir.from_proto(proto)
         model.ir_version = max(model.ir_version, 10)  # the first with metadata on nodes
         ir.passes.Sequential(
@@ -51,7 +59,7 @@ def prepared(original: Any, shapes: Shapes) -> Any:
             passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
             passes.RemoveUnusedNodesPass(),
         )(model)
-        return ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True))
+        return ir.from_proto(_with_shapes(ir.to_proto(model)))
     except SplitError:
         raise
     except Exception as error:
@@ -66,6 +74,23 @@ def reads(node: Any) -> Iterator[Any]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
             yield from (value for inner in attribute.value for value in reads(inner))
+
+
+def _opset_of(proto: Any) -> int:
+    versions = (opset.version for opset in proto.opset_import if opset.domain in _STANDARD_DOMAINS)
+    return next(versions, _SHAPES_OPSET)
+
+
+def _with_shapes(proto: Any) -> Any:
+    """Infers shapes. An old model borrows them from a converted copy, in which ONNX can infer more."""
+    if _opset_of(proto) < _SHAPES_OPSET:
+        with suppress(Exception):  # the converter refuses some valid models
+            converted = _with_shapes(onnx.version_converter.convert_version(proto, _SHAPES_OPSET))
+            names = {name for node in proto.graph.node for name in node.output}
+            known = {info.name: info for info in [*proto.graph.value_info, *converted.graph.value_info]}
+            del proto.graph.value_info[:]
+            proto.graph.value_info.extend(info for name, info in known.items() if name in names)
+    return onnx.shape_inference.infer_shapes(proto, data_prop=True)
 
 
 def _fix_shapes(proto: Any, shapes: Shapes) -> None:

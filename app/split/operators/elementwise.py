@@ -27,6 +27,8 @@ class PerChannel(OperatorInfo):
     def sliced_inputs(self, node: Node, axis: int) -> dict[int, int]:
         if attribute(node, "training_mode", 0) or attribute(node, "block_size", 0):
             raise Unsplittable("it mixes values along the axis")
+        if axis and not attribute(node, "spatial", 1):  # BatchNormalization before opset 9
+            raise Unsplittable("it has statistics for each position on the axis")
         quantised = node.op_type.endswith("uantizeLinear") and count_of(node.inputs[1]) > 1
         if quantised and attribute(node, "axis", 1) % rank_of(node.outputs[0]) == axis:
             raise Unsplittable("it has a scale for each position on the axis")

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from .info import Node, OperatorInfo, Unsplittable, Value, attribute, count_of, optional, rank_of, size_of
 
 if TYPE_CHECKING:
@@ -12,7 +14,7 @@ class Linear(OperatorInfo):
     """`Gemm` or `MatMul`. The summed axis is its input channels."""
 
     def work(self, node: Node) -> int:
-        return count_of(node.outputs[0]) * size_of(node.inputs[1], self._axes(node)[1])
+        return count_of(node.outputs[0]) * size_of(node.inputs[1], self._summed_axes(node)[1])
 
     def sliced_inputs(self, node: Node, axis: int) -> dict[int, int]:
         if axis >= rank_of(node.outputs[0]) - 1:
@@ -21,24 +23,34 @@ class Linear(OperatorInfo):
         return {0: 1 if attribute(node, "transA", 0) else axis} | ({2: 0} if by_row else {})
 
     def split_channels(self, build: "Builder", node: Node) -> tuple[Value, Value]:
-        (x, weight), bias, (x_sum, weight_sum) = node.inputs[:2], optional(node, 2), self._axes(node)
-        by_column = bias and rank_of(bias) and size_of(bias, -1) > 1
+        x, weight = node.inputs[:2]
+        bias = optional(node, 2)
+        x_axis, weight_axis = self._summed_axes(node)
+        column_axis = 1 - weight_axis
+        bias_per_column = bias and rank_of(bias) and size_of(bias, -1) > 1
+        last_axis = -1 if build.opset >= 11 else rank_of(x) - 1  # older opsets have no negative axes
+        if x_axis == -1:
+            x_axis = last_axis
 
         def columns(span: range) -> Value:
-            shift = build.take(bias, rank_of(bias) - 1, span) if by_column else bias
-            return build.like(node, [x, build.take(weight, 1 - weight_sum, span), shift])
+            shift = build.take(bias, rank_of(bias) - 1, span) if bias_per_column else bias
+            return build.like(node, [x, build.take(weight, column_axis, span), shift])
 
         def part(span: range) -> Value:
-            cut = build.take(x, x_sum, span), build.take(weight, weight_sum, span)
-            return build.like(node, [*cut, None if span.start else bias])
+            operands = [build.take(x, x_axis, span), build.take(weight, weight_axis, span)]
+            if span.start == 0:
+                operands.append(bias)
+            elif bias and build.opset < 11:  # an old Gemm must have a bias
+                operands.append(build.constant(np.zeros(1, weight.dtype.numpy())))
+            return build.like(node, operands)
 
         if self.strategy.mode == "out_channels":
-            return node.outputs[0], build.join(
-                self.shares(build, size_of(weight, 1 - weight_sum), columns), -1
-            )
-        return node.outputs[0], build.op("Sum", self.shares(build, size_of(weight, weight_sum), part))
+            pieces = self.shares(build, size_of(weight, column_axis), columns)
+            return node.outputs[0], build.join(pieces, last_axis)
+        parts = self.shares(build, size_of(weight, weight_axis), part)
+        return node.outputs[0], build.op("Sum", parts)
 
-    def _axes(self, node: Node) -> tuple[int, int]:
+    def _summed_axes(self, node: Node) -> tuple[int, int]:
         """The summed axis of each operand."""
         if rank_of(node.inputs[1]) != 2:
             raise Unsplittable("its second operand is not a matrix of weights")
