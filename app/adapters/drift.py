@@ -1,4 +1,4 @@
-"""FedProx and SCAFFOLD inside a training loop that knows of neither: they act at each optimizer step."""
+"""Applies FedProx and SCAFFOLD at each optimizer step, so that a training loop needs no change."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -15,65 +15,113 @@ from ..messages.training import Plan
 from ..tensors.pytorch import to_tensor
 
 
+class Reach:
+    """Works out how far a constant gradient of 1 would have moved each weight, momentum included."""
+
+    def __init__(self) -> None:
+        self._distances: dict[Any, float] = {}
+        self._velocities: dict[Any, float] = {}
+
+    def add_step(self, optimizer: Any, group: Mapping[str, Any], weights: list[Any]) -> None:
+        """Counts one step on these weights of a parameter group."""
+        if not isinstance(optimizer, torch.optim.SGD):
+            raise TaskError("SCAFFOLD reads gradients off the steps, so it needs torch.optim.SGD")
+        momentum = group["momentum"]
+        has_momentum = momentum and any(optimizer.state.values())
+        for weight in weights:
+            distance = self._distances.get(weight, 0.0)
+            gradient = 1.0
+            velocity = gradient
+            if has_momentum and weight in self._velocities:
+                velocity = momentum * self._velocities[weight] + (1 - group["dampening"]) * gradient
+            elif has_momentum and optimizer.state.get(weight):
+                raise TaskError("under SCAFFOLD, make the optimizer anew in each fit: its momentum is stale")
+            direction = gradient + momentum * velocity if group["nesterov"] else velocity
+            self._velocities[weight] = velocity
+            self._distances[weight] = distance + float(group["lr"]) * direction
+
+    def total(self, frozen: set[Any]) -> float:
+        """Returns the common distance. Weights that were `frozen`, or had a rate of 0, may fall short."""
+        furthest = max(self._distances.values(), default=0.0)
+        for weight, distance in self._distances.items():
+            if distance and weight not in frozen and not math.isclose(distance, furthest):
+                raise TaskError(
+                    "SCAFFOLD reads gradients off the steps, so all parameters need the same rates"
+                )
+        return furthest
+
+
 class Drift:
-    """The terms that are added to the gradients, and how far the steps so far reach."""
+    """Adds the plan's correction to the gradients during one `fit`, and measures the steps."""
 
     def __init__(self, tensors: Mapping[str, Any], plan: Plan) -> None:
-        trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-        self._mu, corrections = plan.get("proximal_mu", 0), plan.get("correction", {})
-        self._first = {tensor: tensor.detach().clone() for tensor in trained.values() if self._mu}
-        self._corrections = {
-            tensor: to_tensor(corrections[name], tensor.device)
-            for name, tensor in trained.items()
-            if name in corrections
-        }
         self.depth = 0
-        self._stepped, self._velocities, self._reaches = False, dict[Any, float](), dict[Any, float]()
+        """The number of `step` calls that are running, since a subclass's may call its parent's."""
+        self._weights = {
+            tensor
+            for tensor in tensors.values()
+            if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        }
+        self._mu = plan.get("proximal_mu") or 0
+        self._anchors = {
+            weight: weight.detach().clone() for weight in self._weights if self._mu and weight.requires_grad
+        }
+        self._corrections = {
+            tensors[name]: to_tensor(correction, tensors[name].device)
+            for name, correction in _corrections_in(plan).items()
+            if name in tensors
+        }
+        self._reach = Reach() if self._corrections else None
+        self._frozen: set[Any] = set()
+        self._stepped = False
 
-    def step_size(self, examples: float) -> float:
+    def step_size(self, examples: float) -> float | None:
+        """Returns the reach of the steps, or None if the plan has no use for it.
+
+        It raises `TaskError` if there were examples but no step, or if the parameters' rates differed.
+        """
         if examples and not self._stepped:
             raise TaskError(
                 "FedProx and SCAFFOLD act at torch.optim's steps on the module's own parameters, "
                 "and none was taken"
             )
-        reach = max(self._reaches.values(), default=0.0)
-        if not all(math.isclose(other, reach) for other in self._reaches.values()):
-            raise TaskError("SCAFFOLD reads gradients off the steps, so all parameters need the same rates")
-        return reach
+        return self._reach.total(self._frozen) if self._reach else None
 
     def before_step(self, optimizer: Any, closure: Any) -> None:
-        self.depth += 1  # a subclass's step may call its parent's
-        ours, overflowed = self._first or self._corrections, getattr(optimizer, "found_inf", False)
-        groups = [group for group in optimizer.param_groups if any(p in ours for p in group["params"])]
-        if self.depth > 1 or overflowed or not groups:
+        self.depth += 1
+        overflowed = getattr(optimizer, "found_inf", False)
+        if self.depth > 1 or overflowed:
             return
-        if closure:
-            raise TaskError(
-                "FedProx and SCAFFOLD can't reach the gradients of a closure: call it before step()"
-            )
-        if self._corrections:
-            self._measure(optimizer, groups)
-        self._stepped = True
+        self._frozen.update(weight for weight in self._weights if not weight.requires_grad)
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer under a GradScaler divides by it
-        for weight in (p for group in groups for p in group["params"] if p in ours):
-            term = self._mu * (weight.detach() - ours[weight]) if self._mu else ours[weight]
-            own = 0 if weight.grad is None else weight.grad  # as for a branch that this client never takes
-            weight.grad = (term * (1 if scale is None else scale) + own).to(weight.dtype)
+        for group in optimizer.param_groups:
+            ours = [weight for weight in group["params"] if weight in self._weights]
+            if not ours:
+                continue
+            if closure:
+                raise TaskError(
+                    "FedProx and SCAFFOLD can't reach the gradients of a closure: call it before step()"
+                )
+            self._stepped = True
+            trainable = [weight for weight in ours if weight.requires_grad]
+            if self._reach:
+                self._reach.add_step(optimizer, group, trainable)
+            for weight in trainable:
+                self._correct(weight, scale)
 
-    def _measure(self, optimizer: Any, groups: list[dict[str, Any]]) -> None:
-        """How far a constant gradient of 1 would have moved a weight, momentum included."""
-        if not isinstance(optimizer, torch.optim.SGD):
-            raise TaskError("SCAFFOLD reads gradients off the steps, so it needs torch.optim.SGD")
-        for group in groups:
-            momentum, first = group["momentum"], group["params"][0]
-            carried = momentum and any(optimizer.state.get(weight) for weight in group["params"])
-            if carried and first not in self._velocities:
-                raise TaskError("under SCAFFOLD, make the optimizer anew in each fit: its momentum is stale")
-            velocity = momentum * self._velocities[first] + 1 - group["dampening"] if carried else 1.0
-            self._velocities[first] = velocity
-            step = float(group["lr"]) * (1 + momentum * velocity if group["nesterov"] else velocity)
-            for weight in filter(self._corrections.__contains__, group["params"]):
-                self._reaches[weight] = self._reaches.get(weight, 0.0) + step
+    def _correct(self, weight: Any, scale: Any) -> None:
+        term = self._corrections.get(weight)
+        if self._mu:
+            if weight not in self._anchors:  # it was frozen until now
+                self._anchors[weight] = weight.detach().clone()
+            pull = self._mu * (weight.detach() - self._anchors[weight])
+            term = pull if term is None else term + pull
+        if term is None:
+            return
+        if scale is not None:
+            term = term * scale
+        own = 0 if weight.grad is None else weight.grad  # as for a branch that this client never takes
+        weight.grad = (term + own).to(weight.dtype)
 
 
 _active: ContextVar[Drift | None] = ContextVar("drift", default=None)
@@ -81,25 +129,33 @@ _active: ContextVar[Drift | None] = ContextVar("drift", default=None)
 
 @contextmanager
 def corrected(tensors: Mapping[str, Any], plan: Plan) -> Iterator[Drift | None]:
-    """Within the block, this thread's optimizers follow the plan's correction, if it has one."""
-    if not (plan.get("proximal_mu") or isinstance(plan.get("correction"), dict)):
+    """Makes this thread's optimizers follow the plan within the block. It yields None if they needn't."""
+    if not (plan.get("proximal_mu") or _corrections_in(plan)):
         yield None
         return
     _hook_every_optimizer()
-    token = _active.set(drift := Drift(tensors, plan))
+    drift = Drift(tensors, plan)
+    token = _active.set(drift)
     try:
         yield drift
     finally:
         _active.reset(token)
 
 
+def _corrections_in(plan: Plan) -> Mapping[str, Any]:
+    """A job's own plan may use the same key for something else."""
+    corrections = plan.get("correction")
+    return corrections if isinstance(corrections, dict) else {}
+
+
 @cache
 def _hook_every_optimizer() -> None:
-    """Once and for good, since PyTorch's table of hooks can't be changed while other threads step."""
+    """The hooks are never removed, since PyTorch's table of them can't change while other threads step."""
 
     def before(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if drift := _active.get():
-            drift.before_step(optimizer, kwargs.get("closure", *args[1:2]))
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            drift.before_step(optimizer, closure)
 
     def after(*_: object) -> None:
         if drift := _active.get():

@@ -65,6 +65,7 @@ class TorchModel:
 
     def trainer(self, fit: Callable[[Any, Plan], Fitted]) -> Train:
         """For `Client.run`. `fit(module, plan)` trains, and returns the number of examples."""
+        buffers = set(self.buffers)  # as the server knows them, whatever `fit` freezes later
 
         def train(model: dict[str, Array], plan: Plan) -> Update:
             self.module.train()
@@ -73,7 +74,7 @@ class TorchModel:
             with corrected(self._tensors(), plan) as drift:
                 weight, metrics = _fitted(fit(self.module, plan))
             for name, tensor in self._tensors().items():  # into the given arrays, so nothing is allocated
-                if plan.gradients and tensor.requires_grad:
+                if plan.gradients and name not in buffers:
                     tensor = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
                 model[name] = np.require(model[name], requirements=["C", "W"])
                 to_tensor(model[name], "cpu").copy_(tensor.detach())

@@ -228,3 +228,74 @@ def test_a_correction_reaches_unused_weights_once_through_a_subclass_and_not_in_
     train = ky.TorchModel(nn.Linear(1, 1, bias=False)).trainer(fit)
     update = train({"weight": np.float32([[0]])}, ky.Plan(correction={"weight": np.float32([[1]])}))
     assert (update.model["weight"].item(), update.step_size) == pytest.approx((-0.2, 0.2))
+
+
+def ones_and_trainer(fit):
+    adapter = ky.TorchModel(nn.Linear(1, 1).double())
+    return {name: np.ones_like(array) for name, array in adapter.model().items()}, adapter.trainer(fit)
+
+
+def descend(module, optimizer, steps):
+    """The gradient of every weight is 1."""
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (module.weight.sum() + module.bias.sum()).backward()
+        optimizer.step()
+
+
+CORRECTIONS = [{"proximal_mu": 0.5}, {"correction": {"weight": np.ones((1, 1)), "bias": np.ones(1)}}]
+
+
+@pytest.mark.parametrize("plan", CORRECTIONS)
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_layer_that_is_frozen_inside_fit_stays(plan, steps_before):
+    frozen_at = []
+
+    def fit(module, plan):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1, momentum=0.5, weight_decay=0.1)
+        descend(module, optimizer, steps_before)
+        frozen_at.append(module.weight.requires_grad_(False).item())
+        descend(module, optimizer, 3)
+        return 1
+
+    model, train = ones_and_trainer(fit)
+    trained = train(model, ky.Plan(plan)).model
+    assert [trained["weight"].item()] == frozen_at
+    assert trained["bias"].item() < frozen_at[0]
+
+
+@pytest.mark.parametrize("plan", CORRECTIONS)
+def test_a_layer_that_is_thawed_inside_fit_is_corrected_like_the_others(plan):
+    def fit(module, plan):
+        descend(module.requires_grad_(), torch.optim.SGD(module.parameters(), 0.1), 3)
+        module.weight.requires_grad_(False)
+        return 1
+
+    model, train = ones_and_trainer(fit)
+    for _ in range(2):
+        model = train(model, ky.Plan(plan)).model
+    assert model["weight"].item() == model["bias"].item()
+
+
+def test_a_rate_of_zero_freezes_a_layer_under_scaffold():
+    def fit(module, plan):
+        groups = [{"params": [module.weight], "lr": 0}, {"params": [module.bias]}]
+        descend(module, torch.optim.SGD(groups, 0.1), 3)
+        return 1
+
+    model, train = ones_and_trainer(fit)
+    update = train(model, ky.Plan(CORRECTIONS[1]))
+    assert (update.model["weight"].item(), update.step_size) == (1, pytest.approx(0.3))
+
+
+def test_the_gradient_of_a_layer_that_is_frozen_inside_fit_is_zero():
+    def fit(module, plan):
+        (module.weight.requires_grad_(False).sum() + 3 * module.bias.sum()).backward()
+        return 1
+
+    model, train = ones_and_trainer(fit)
+    plan = ky.Plan()
+    plan.gradients = True
+    for _ in range(2):
+        gradients = train(copy.deepcopy(model), plan).model
+        assert (gradients["weight"].item(), gradients["bias"].item()) == (0, 3)
