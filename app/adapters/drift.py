@@ -1,4 +1,4 @@
-"""Applies FedProx and SCAFFOLD at each optimizer step, so that a training loop needs no change."""
+"""Corrects and measures each optimizer step, so that a training loop needs no change."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,28 +14,36 @@ from ..errors import TaskError
 from ..messages.training import Plan
 from ..tensors.pytorch import to_tensor
 
+_MEASURES = "this job measures the local steps, as SCAFFOLD and FedNova do"
+
 
 class Reach:
-    """Works out how far a constant gradient of 1 would have moved each weight, momentum included."""
+    """Works out how far a constant gradient of 1 would have moved each weight, momentum included.
 
-    def __init__(self) -> None:
+    FedProx's pull of strength `mu` shortens that distance, as in FedNova (Wang et al., 2020).
+    """
+
+    def __init__(self, mu: float) -> None:
+        self._mu = mu
         self._distances: dict[Any, float] = {}
         self._velocities: dict[Any, float] = {}
 
     def add_step(self, optimizer: Any, group: Mapping[str, Any], weights: list[Any]) -> None:
         """Counts one step on these weights of a parameter group."""
         if not isinstance(optimizer, torch.optim.SGD):
-            raise TaskError("SCAFFOLD reads gradients off the steps, so it needs torch.optim.SGD")
+            raise TaskError(f"{_MEASURES}, so it needs torch.optim.SGD")
         momentum = group["momentum"]
         has_momentum = momentum and any(optimizer.state.values())
         for weight in weights:
             distance = self._distances.get(weight, 0.0)
-            gradient = 1.0
+            gradient = 1.0 - self._mu * distance
             velocity = gradient
             if has_momentum and weight in self._velocities:
                 velocity = momentum * self._velocities[weight] + (1 - group["dampening"]) * gradient
             elif has_momentum and optimizer.state.get(weight):
-                raise TaskError("under SCAFFOLD, make the optimizer anew in each fit: its momentum is stale")
+                raise TaskError(
+                    f"{_MEASURES}, and old momentum spoils that: make the optimizer anew in each fit"
+                )
             direction = gradient + momentum * velocity if group["nesterov"] else velocity
             self._velocities[weight] = velocity
             self._distances[weight] = distance + float(group["lr"]) * direction
@@ -45,9 +53,7 @@ class Reach:
         furthest = max(self._distances.values(), default=0.0)
         for weight, distance in self._distances.items():
             if distance and weight not in frozen and not math.isclose(distance, furthest):
-                raise TaskError(
-                    "SCAFFOLD reads gradients off the steps, so all parameters need the same rates"
-                )
+                raise TaskError(f"{_MEASURES}, so all parameters need the same rates")
         return furthest
 
 
@@ -71,7 +77,7 @@ class Drift:
             for name, correction in _corrections_in(plan).items()
             if name in tensors
         }
-        self._reach = Reach() if self._corrections else None
+        self._reach = Reach(self._mu) if self._corrections or plan.get("measure_steps") else None
         self._frozen: set[Any] = set()
         self._stepped = False
 
@@ -82,7 +88,7 @@ class Drift:
         """
         if examples and not self._stepped:
             raise TaskError(
-                "FedProx and SCAFFOLD act at torch.optim's steps on the module's own parameters, "
+                "this job corrects or measures torch.optim's steps on the module's own parameters, "
                 "and none was taken"
             )
         return self._reach.total(self._frozen) if self._reach else None
@@ -98,7 +104,7 @@ class Drift:
             ours = [weight for weight in group["params"] if weight in self._weights]
             if not ours:
                 continue
-            if closure:
+            if closure and (self._mu or self._corrections):
                 raise TaskError(
                     "FedProx and SCAFFOLD can't reach the gradients of a closure: call it before step()"
                 )
@@ -130,7 +136,7 @@ _active: ContextVar[Drift | None] = ContextVar("drift", default=None)
 @contextmanager
 def corrected(tensors: Mapping[str, Any], plan: Plan) -> Iterator[Drift | None]:
     """Makes this thread's optimizers follow the plan within the block. It yields None if they needn't."""
-    if not (plan.get("proximal_mu") or _corrections_in(plan)):
+    if not (plan.get("proximal_mu") or plan.get("measure_steps") or _corrections_in(plan)):
         yield None
         return
     _hook_every_optimizer()

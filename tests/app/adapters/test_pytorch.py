@@ -299,3 +299,40 @@ def test_the_gradient_of_a_layer_that_is_frozen_inside_fit_is_zero():
     for _ in range(2):
         gradients = train(copy.deepcopy(model), plan).model
         assert (gradients["weight"].item(), gradients["bias"].item()) == (0, 3)
+
+
+@pytest.mark.parametrize("mu", [0, 0.5])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"momentum": 0.9}, {"momentum": 0.9, "dampening": 0.3}, {"momentum": 0.5, "nesterov": True}],
+)
+def test_the_measured_step_size_is_how_far_a_gradient_of_one_moves_a_weight(mu, options):
+    def fit(module, plan):
+        for _ in range(2):
+            optimizer = torch.optim.SGD(module.parameters(), 0.1, **options)
+            for _ in range(3):
+                descend(module, optimizer, 2)
+                optimizer.param_groups[0]["lr"] /= 2
+        return 1
+
+    model, train = ones_and_trainer(fit)
+    update = train(model, ky.Plan(measure_steps=True, proximal_mu=mu))
+    assert update.step_size == pytest.approx(1 - update.model["weight"].item())
+
+
+def test_measuring_alone_allows_a_closure_and_leaves_unused_weights_alone():
+    def fit(module, plan):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1, weight_decay=0.5)
+        optimizer.step(lambda: module.bias.sum().backward())
+        return 1
+
+    model, train = ones_and_trainer(fit)
+    update = train(model, ky.Plan(measure_steps=True))
+    assert (update.model["weight"].item(), update.step_size) == (1, 0.1)
+
+
+def test_steps_that_cannot_be_measured_are_refused_only_if_the_plan_asks_for_their_size():
+    train = bowl(1, 1, torch.optim.Adam)
+    assert train({"weight": np.zeros((1, 1))}, ky.Plan(proximal_mu=1)).step_size is None
+    with pytest.raises(ky.KernelyardError, match="measures the local steps"):
+        train({"weight": np.zeros((1, 1))}, ky.Plan(measure_steps=True))
