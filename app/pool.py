@@ -3,15 +3,20 @@
 Numba's own pools can abort under concurrent callers or after a fork.
 """
 
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_THIS_PROCESS = Path("/proc/self")
 
 
 class _Borrowed(threading.local):
@@ -27,7 +32,54 @@ def cpu_seconds() -> float:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns how many cores this process can keep busy, under its affinity and any cgroup's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *_quotas(_THIS_PROCESS)])
+
+
+@cache
+def _quotas(process: Path) -> list[int]:
+    """Returns the quotas of the process's cgroup and of those above it, rounded up to whole cores.
+
+    joblib reads only the top cgroup, so it misses the quota of a systemd unit or a batch job.
+    """
+    try:
+        quotas = [_quota_of(folder) for folder in _cgroup_folders(process)]
+    except (OSError, ValueError):  # the system has no cgroups
+        return []
+    return [quota for quota in quotas if quota]
+
+
+def _cgroup_folders(process: Path) -> Iterator[Path]:
+    """Yields the folder of each cgroup that can limit the process's CPU, under both v1 and v2."""
+    groups: dict[str, Path] = {}
+    for line in (process / "cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            groups["cgroup2"] = Path(path)
+        elif "cpu" in controllers.split(","):
+            groups["cgroup"] = Path(path)
+    for line in (process / "mountinfo").read_text(errors="replace").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        group = groups.get(filesystem.partition(" ")[0])
+        if group is None:
+            continue
+        root, mount_point = mount.split()[3:5]  # a container may mount only its own part of the tree
+        below = group.relative_to(root) if group.is_relative_to(root) else Path()
+        for folder in (below, *below.parents):
+            yield mount_point / folder
+
+
+def _quota_of(folder: Path) -> int | None:
+    try:
+        if (folder / "cpu.max").exists():
+            quota, period = (folder / "cpu.max").read_text().split()
+        else:
+            quota = (folder / "cpu.cfs_quota_us").read_text()
+            period = (folder / "cpu.cfs_period_us").read_text()
+        return math.ceil(int(quota) / int(period)) if int(quota) > 0 else None
+    except (OSError, ValueError):  # there is no such file, or the quota is `max`
+        return None
 
 
 class Pool:
