@@ -1,6 +1,9 @@
 """The cache devices, and the stores and initialisers of tables."""
 
-from collections.abc import Callable, Hashable, Mapping
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from dependency_injector import providers as di
@@ -11,6 +14,7 @@ from ..app.cache.initializers import Normal, Uniform, Zeros
 from ..app.cache.stores.disk import DiskStore
 from ..app.cache.stores.memory import MemoryStore
 from ..app.cache.stores.redis import RedisStore
+from ..app.errors import UnavailableError
 from .entry import Creator
 from .family import Keyed, Member
 
@@ -21,6 +25,8 @@ DEVICES = {
     "cuda": TorchDevice,
     "torch": TorchDevice,
 }
+_BUILT_IN_NAME = re.compile(r"cpu|cuda(:\d+)?|torch:cpu")
+_probing: ContextVar[bool] = ContextVar("probing", default=False)
 
 ROW_STORES = {
     "memory": MemoryStore,
@@ -36,7 +42,10 @@ INITIALIZERS = {
 
 
 class DeviceSelector(Keyed[T], di.Selector[T]):
-    """`family()` builds the selected device and `family("cuda:1")` a named one. The key ends at the colon."""
+    """The family of devices. `family()` builds the selected device, and `family("cuda:1")` a named one.
+
+    The part of a name before the colon is its key.
+    """
 
     def __init__(
         self,
@@ -59,8 +68,33 @@ class DeviceSelector(Keyed[T], di.Selector[T]):
 
     def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         selected = self.selector() if self.selector else None
-        member = self._member(name := args[0] if args else selected)
+        name = args[0] if args else selected
+        member = self._member(name)
         entry = self._entries(member)[0]
-        return entry.build(
-            (name,), self._configured(member, entry, kwargs, None) if entry.options else kwargs
-        )
+        if entry.options:
+            kwargs = self._configured(member, entry, kwargs, None)
+        return entry.build((name,), kwargs)
+
+
+@contextmanager
+def probing_devices() -> Iterator[None]:
+    """Within the block, checking a container also builds its device, so that an absent one is reported."""
+    token = _probing.set(True)
+    try:
+        yield
+    finally:
+        _probing.reset(token)
+
+
+def check_device(devices: Any, name: str) -> None:
+    """Raise a `KernelyardError` if `name` names no device.
+
+    The device itself is not built, except under `probing_devices`. A container is checked before a test
+    can override anything, and the test may be about to replace a device that this machine lacks.
+    """
+    if devices.last_overriding is None and isinstance(devices, DeviceSelector):
+        is_built_in = devices.entries(name)[0].implementation in (CpuDevice, TorchDevice)
+        if is_built_in and not _BUILT_IN_NAME.fullmatch(name):
+            raise UnavailableError(f"there is no device {name}. Write cpu, cuda, cuda:N or torch:cpu")
+    if _probing.get():
+        devices()

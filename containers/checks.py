@@ -19,6 +19,7 @@ from ..config.choices import (
 )
 from ..config.options import validate
 from ..config.settings import Settings
+from .cache import check_device
 from .family import Registry
 from .references import resolve
 
@@ -55,7 +56,7 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
             chosen = getattr(container, choice.family)(choice.kind)
             problems += _unless_absent(key, (Problem(key, reason) for reason in chosen.problems(settings)))
     try:
-        container.ps_cache()
+        check_device(container.ps_cache, settings.device)
     except KernelyardError as error:
         problems.append(Problem(("device",), str(error)))
     if settings.population < settings.rounds.clients:

@@ -38,11 +38,14 @@ def _keys(context: click.Context, parameter: click.Parameter, typed: str) -> lis
 
 
 def container_for(config: Sequence[str], assignments: Sequence[str]) -> "Container":
+    """Return the container for a command's arguments. Raises `SettingsError`, also if the device is absent."""
+    from ...containers.cache import probing_devices
     from ...containers.container import build_container, load_settings
 
     files = [name for name in config if not name.endswith(".safetensors")]
     models = [f"job.model={name}" for name in config if name not in files]
-    return build_container(load_settings(*files, set=[*models, *assignments]))
+    with probing_devices():
+        return build_container(load_settings(*files, set=[*models, *assignments]))
 
 
 def configured(required: bool = True) -> Callable[[Command], Command]:

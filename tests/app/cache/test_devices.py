@@ -40,9 +40,9 @@ def test_the_family_follows_the_setting_or_a_name(build):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("cuda:99", "CUDA build|sees"), ("cdua", "Did you mean 'cuda'"), ("torch", "torch:cpu")],
+    [("cpu:3", "cuda:N"), ("cdua", "Did you mean 'cuda'"), ("torch", "torch:cpu")],
 )
-def test_an_absent_device_is_an_error(build, name, message):
+def test_a_name_that_is_no_device_is_an_error(build, name, message):
     with pytest.raises(ky.SettingsError, match=f"device: .*({message})"):
         build(device=name)
 
