@@ -21,7 +21,8 @@ class Problem:
     where: str = ""
 
     def __str__(self) -> str:
-        return ": ".join(filter(None, [self.where, ".".join(map(str, self.key)), self.message]))
+        dotted_key = ".".join(map(str, self.key))
+        return ": ".join(part for part in (self.where, dotted_key, self.message) if part)
 
 
 class SettingsError(KernelyardError):
@@ -85,7 +86,9 @@ class Refusal(KernelyardError):
 
     def __init__(self, code: str, message: str, retry_after: float | None = None) -> None:
         super().__init__(code, message, retry_after)
-        self.code, self.message, self.retry_after = code, message, retry_after
+        self.code = code
+        self.message = message
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return self.message
@@ -102,13 +105,17 @@ def ignoring(*codes: str) -> Iterator[None]:
 
 
 def suggest(word: object, known: Iterable[object], most: int = 30) -> str:
-    """The end of an error message: the closest of the known names, then all of them."""
+    """Return the end of an error message: the name closest to `word`, then up to `most` known names."""
     names = [str(name) for name in known]
+    listing = ", ".join(names[:most]) or "none"
+    if len(names) > most:
+        listing += f" and {len(names) - most} more"
     closest = get_close_matches(str(word)[:200], names, n=1, cutoff=0.5)
-    listing = ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
-    return (f"Did you mean {closest[0]!r}? " if closest else "") + f"Known: {listing or 'none'}"
+    if closest:
+        return f"Did you mean {closest[0]!r}? Known: {listing}"
+    return f"Known: {listing}"
 
 
 def cause(error: BaseException) -> str:
-    """One line for an exception from the user's own code."""
+    """Describe an exception from the user's code. Its type is named unless it is one of ours."""
     return str(error) if isinstance(error, KernelyardError) else f"{type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""Optional libraries."""
+"""Reports an optional library that is not installed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from .errors import UnavailableError
 
 @contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
-    """Turn a failing import into one line that names the extra."""
+    """Turn a missing module in the block into an `UnavailableError` that names the feature and its extra."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -115,7 +115,7 @@ def validate(model: type[M], values: Mapping[str, Any], at: Key = ()) -> M:
 
 
 def problems_of(error: ValidationError, model: type[BaseModel], at: Key = ()) -> list[Problem]:
-    """Reword each of pydantic's errors for someone who is looking at a YAML file."""
+    """Return pydantic's errors as problems, worded for someone who is looking at a YAML file."""
     problems = []
     for detail in error.errors(include_url=False):
         key = detail["loc"]

@@ -1,4 +1,4 @@
-"""YAML 1.2 to layers, within limits."""
+"""Reads YAML 1.2 into layers, within limits on size and depth."""
 
 import warnings
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 
 
 def read_yaml(text: bytes | str, origin: Origin, problems: list[Problem]) -> Layer | None:
-    """Read one document, or None if it is empty.
+    """Read one document into a layer. Return None if it is empty.
 
     Mistakes that leave the rest readable are added to `problems`. Others raise `SettingsError`.
     """
@@ -32,7 +32,8 @@ def read_yaml(text: bytes | str, origin: Origin, problems: list[Problem]) -> Lay
 
 class _Reader:
     def __init__(self, origin: Origin, problems: list[Problem]) -> None:
-        self._origin, self._problems = origin, problems
+        self._origin = origin
+        self._problems = problems
         self._yaml = YAML(typ="safe", pure=True)
         self._yaml.max_depth = MAX_DEPTH
         self._yaml.allow_duplicate_keys = True  # reported here instead, all at once
@@ -59,16 +60,24 @@ class _Reader:
             raise self._refusal(f"is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
 
     def _check(self, root: Node) -> None:
-        """Look at the document as aliases expand it, before merge keys hide what is repeated."""
+        """Check the size and the keys with aliases expanded, before merge keys hide what is repeated."""
         nodes = list(islice(self._expanded(root, ()), MAX_NODES + 1))
         if len(nodes) > MAX_NODES:
             raise self._refusal(f"holds more than {MAX_NODES:,} values once its aliases are expanded")
-        for key, node in {id(node): (key, node) for key, node in reversed(nodes)}.values():
-            first: dict[str, Node] = {}
-            for name, _ in node.value if isinstance(node, MappingNode) else ():
-                if first.setdefault(name.value, name) is not name:
-                    line = first[name.value].start_mark.line + 1
-                    self._report((*key, name.value), f"duplicate key, first set on line {line}", name)
+        # Aliases repeat a node. It is checked once, under the key where it first appears.
+        distinct = {id(node): (key, node) for key, node in reversed(nodes)}
+        for key, node in distinct.values():
+            if isinstance(node, MappingNode):
+                self._report_duplicates(node, key)
+
+    def _report_duplicates(self, mapping: MappingNode, at: Key) -> None:
+        first_lines: dict[str, int] = {}
+        for name, _ in mapping.value:
+            if name.value in first_lines:
+                message = f"duplicate key, first set on line {first_lines[name.value]}"
+                self._report((*at, name.value), message, name)
+            else:
+                first_lines[name.value] = name.start_mark.line + 1
 
     def _expanded(self, node: Node, at: Key) -> Iterator[tuple[Key, Node]]:
         if len(at) > MAX_DEPTH:
@@ -84,6 +93,7 @@ class _Reader:
                 yield from self._expanded(item, (*at, name.value))
 
     def _layer(self, node: Node, at: Key, label: Node) -> Layer:
+        """Convert `node`. Its origin is the line of `label`, which is its key if it has one."""
         value: Any = None
         if isinstance(node, MappingNode) and str(node.tag).endswith(":map"):
             self._yaml.constructor.flatten_mapping(node)
@@ -112,9 +122,10 @@ class _Reader:
         self._problems.append(Problem(key, message, str(self._at(node.start_mark))))
 
     def _refusal(self, message: str, mark: Any = None) -> SettingsError:
-        return SettingsError([Problem((), message, str(self._at(mark)) if mark else self._origin.source)])
+        where = str(self._at(mark)) if mark else self._origin.source
+        return SettingsError([Problem((), message, where)])
 
 
 def _is_blank(node: Node) -> bool:
-    """Nothing was typed, as after `rounds:` when its lines are commented out."""
+    """Tell whether nothing was typed, as after `rounds:` when its lines are commented out."""
     return node.value == "" and str(node.tag).endswith(":null")

@@ -13,7 +13,7 @@ _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^\s]*(?=@)|([?&]\w*(?:token|passwor
 
 
 def masked(name: object, value: Any) -> Any:
-    """`value`, unless its name says that it is a secret. A URL loses its password."""
+    """Return `value`, with a mask for whatever is named like a secret and for any password in a URL."""
     if value is not None and _SECRET_NAME.search(str(name)):
         return MASK
     if isinstance(value, dict):

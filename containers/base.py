@@ -10,7 +10,10 @@ from .checked import CheckedSettings
 
 
 class Instance(containers.DynamicContainer):
-    """The `Self` provider is no use for this, as a subclass's instance leaves it on the base class."""
+    """A container instance that tells its `CheckedSettings` which container they belong to.
+
+    The library's `Self` provider can't do that: in a subclass's instance, it still points to the base class.
+    """
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -19,8 +22,10 @@ class Instance(containers.DynamicContainer):
 
 
 def rewire(subclass: Any) -> None:
-    """Have inherited providers use those that a subclass declares again, as the library does not."""
-    inherited, own = subclass.inherited_providers, subclass.cls_providers
+    """Make inherited providers use the ones that a subclass declares again. The library doesn't."""
+    inherited = subclass.inherited_providers
+    own = subclass.cls_providers
+    # A provider has more dependencies than any provider that it depends on, so this puts those first.
     redeclared = sorted(own.keys() & inherited.keys(), key=lambda name: len(list(own[name].traverse())))
     memo = {id(this): this for this in subclass.traverse(types=[providers.Self])}
     for name in redeclared:

@@ -1,4 +1,4 @@
-"""The provider of settings that are known to be sound."""
+"""The providers of settings that have been checked."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -17,44 +17,51 @@ from .plugins import load_plugins
 
 
 class CheckedSettings(providers.Provider[Settings]):
-    """Loads plugins and checks its container's `settings`, when first needed and when they change.
+    """A provider that loads plugins and checks its container's `settings`, at first use and after a change.
 
-    All else depends on this, so a container is checked however it was made, nested or subclassed.
+    Every other provider depends on it, so a container is checked however it was made, nested or subclassed.
+    A call returns the checked settings, or raises `SettingsError`.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.container: Any = None
         self.plugins: dict[str, str | None] = {}
-        """Those that have run, and why each failed, if it did."""
+        """Maps each plugin that has run to the reason it failed, or to None."""
         self._lock = threading.RLock()
         self._last: tuple[object, Settings | None] = (object(), None)
+        """The settings last given and their checked copy. One tuple lets threads read both with no lock."""
         self._under_way: Settings | None = None
 
     def checkpoint(self) -> Callable[[], None]:
-        """A function that forgets the plugins and checks that run from now on."""
-        saved = dict(self.plugins), self._last
+        """Return a function that forgets the plugins and checks that run from now on."""
+        plugins = dict(self.plugins)
+        last = self._last
 
         def undo() -> None:
-            self.plugins, self._last = saved
+            self.plugins = plugins
+            self._last = last
 
         return undo
 
     def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Settings | None:
-        given, last = self.container.settings(), self._last
-        if given is last[0]:
-            return last[1]
+        given = self.container.settings()
+        last_given, checked = self._last
+        if given is last_given:
+            return checked
         with self._lock:
             if self._under_way is not None:  # the checks themselves use the container
                 return self._under_way
-            self._last = given, (self._last[1] if given == self._last[0] else self._check(given))
-            return self._last[1]
+            last_given, checked = self._last
+            if given != last_given:
+                checked = self._check(given)
+            self._last = (given, checked)
+            return checked
 
     def _check(self, given: object) -> Settings:
         if not isinstance(given, Settings | Mapping):
-            raise SettingsError(
-                [Problem(("settings",), f"should be a Settings or a mapping, not {given!r:.60}")]
-            )
+            message = f"should be a Settings or a mapping, not {given!r:.60}"
+            raise SettingsError([Problem(("settings",), message)])
         settings = given.model_copy(deep=True) if isinstance(given, Settings) else Settings(**given)
         self._under_way = settings
         try:
@@ -76,7 +83,8 @@ class CheckedSettings(providers.Provider[Settings]):
         yield from super().related
 
     def __deepcopy__(self, memo: Any) -> "CheckedSettings":
-        copied = memo[id(self)] = CheckedSettings()
+        copied = CheckedSettings()
+        memo[id(self)] = copied
         copied.plugins = dict(self.plugins)
         self._copy_overridings(copied, memo)
         return copied
@@ -114,24 +122,26 @@ def _option_names(family: Any, kind: str) -> set[str]:
 
 
 def unchosen(checked: providers.Provider[Settings]) -> providers.Provider[None]:
-    """For a family with no one choice in the settings, whose plugins must still be loaded."""
+    """Return the `chosen` of a family that has no single choice in the settings. It only loads plugins."""
     return providers.Callable(lambda settings: None, checked)
 
 
 def owner(checked: providers.Provider[Settings]) -> providers.Provider[Any]:
-    """The container itself, for what has to describe it."""
+    """Return a provider of the container itself, for the parts that describe it."""
     return checked.provider.provided.container
 
 
 class Setting(providers.Provider[Any]):
-    """One of the checked settings, by its dotted key.
+    """A provider of one checked setting, by its dotted key.
 
-    `checked.provided.key` would ask each model on the way if it is a future, which pydantic is slow to deny.
+    `checked.provided.key` is slower: it asks each model on the way whether it is a future.
     """
 
     def __init__(self, checked: providers.Provider[Settings], key: str) -> None:
         super().__init__()
-        self._checked, self._key, self._get = checked, key, attrgetter(key)
+        self._checked = checked
+        self._key = key
+        self._get = attrgetter(key)
 
     def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._get(self._checked())

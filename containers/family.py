@@ -21,15 +21,18 @@ class Member(di.Provider[T]):
 
     def __init__(self, family: "Registry[T]", key: Hashable, registered: list[Entry]) -> None:
         super().__init__()
-        self.family, self.key, self.registered = family, key, registered
+        self.family = family
+        self.key = key
+        self.registered = registered
         self.entries: list[Entry] | None = None
-        """Those in effect, loaded. None until they are needed."""
+        """The loaded entries that are in effect, or None until they are needed."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.family(self.key, *args, **kwargs)
 
     def override(self, provider: Any) -> Any:
-        context, self.entries = super().override(provider), None  # type: ignore[var-annotated]
+        context: Any = super().override(provider)
+        self.entries = None
         return context
 
     def reset_last_overriding(self) -> None:
@@ -47,26 +50,30 @@ class Member(di.Provider[T]):
         yield from super().related
 
     def __deepcopy__(self, memo: Any) -> "Member[T]":
-        copied = memo[id(self)] = Member(self.family, self.key, [])
-        copied.family, copied.registered = di.deepcopy((self.family, self.registered), memo)
-        self._copy_overridings(copied, memo)
+        copied = Member(self.family, self.key, [])
+        memo[id(self)] = copied
+        copied.family = _copy(self.family, memo)
+        copied.registered = [entry.__deepcopy__(memo) for entry in self.registered]
+        if self.overridden:
+            self._copy_overridings(copied, memo)
         return copied
 
 
 class Registry(di.Provider[T], Generic[T]):
-    """Implementations by key. Each call builds a fresh product, and each container has its own table.
+    """One container's implementations, by key. Each call builds a fresh product.
 
     `interface` is the class or protocol that products must have. `chosen` provides the settings'
     choice, or list of choices, whose options go to the kind that they name.
     """
 
     def _setup(self, interface: Callable[..., T] | None, chosen: di.Provider[Any] | None) -> None:
-        self.name, self._chosen = "the family", chosen
+        self.name = "the family"
+        self._chosen = chosen
         self.interface: Any = interface
         self._members: dict[Hashable, Member[T]] = {}
-        self._folded: dict[str, Member[T]] = {}
+        self._by_lowercase: dict[str, Member[T]] = {}
         self.notes: list[str] = []
-        """Added to the error for a miss, as when a plugin that might have had the key is broken."""
+        """Sentences to add to the error for an unknown key, such as that a plugin failed to load."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -76,7 +83,7 @@ class Registry(di.Provider[T], Generic[T]):
         def __call__(self, *args: Any, **kwargs: Any) -> T: ...  # type: ignore[override]
 
     def or_none(self, key: Hashable, *args: Any, **kwargs: Any) -> T | None:
-        """The product, or None for a miss."""
+        """Build the key's product. Return None if the key is unknown, or none of its candidates matches."""
         if self.last_overriding is None:
             return self(key, *args, **kwargs) if self._offers(key, args) else None
         try:
@@ -85,16 +92,22 @@ class Registry(di.Provider[T], Generic[T]):
             return None
 
     def creator(self, key: Hashable) -> Callable[..., T]:
-        """What builds the products of one key."""
+        """Return a function that builds the key's products. Raises `UnknownKindError`."""
         return partial(self, self.member(key).key)
 
     def member(self, key: Hashable) -> Member[T]:
-        """The provider of one key, to call or override. `family.key` is short for it."""
+        """Return the provider of one key, to call or override. `family.key` is short for it.
+
+        Raises `UnknownKindError` if there is no such key.
+        """
         self._refresh()
         return self._member(key)
 
     def entries(self, key: Hashable) -> list[Entry]:
-        """The key's implementations, in the order that they are tried."""
+        """Return the key's implementations, in the order that they are tried.
+
+        Raises `UnknownKindError` if there is no such key, and `RegistrationError` if one can't be imported.
+        """
         return self._entries(self.member(key))
 
     @property
@@ -102,7 +115,7 @@ class Registry(di.Provider[T], Generic[T]):
         return dict(self._members)
 
     def known(self) -> list[Any]:
-        """Every key, the plugins' included."""
+        """Return every key, including those that plugins add."""
         self._refresh()
         return list(self._members)
 
@@ -111,25 +124,31 @@ class Registry(di.Provider[T], Generic[T]):
         return self._find(key) is not None
 
     def choices(self) -> list[Any]:
-        """What the settings choose from this family."""
+        """Return the choices that the settings make from this family."""
         chosen = self._refresh()
-        return chosen if isinstance(chosen, list) else [] if chosen is None else [chosen]
+        if chosen is None:
+            return []
+        return chosen if isinstance(chosen, list) else [chosen]
 
     def options_of(self, choice: Any) -> dict[str, Any]:
-        """A choice's options and, if it inherits, those that the settings give to the same kind."""
-        usual = self._choice_of(self.member(choice.kind), self._refresh()) if choice.inherits else None
-        return {**(usual.options if usual else {}), **choice.options}
+        """Return a choice's options. If it inherits, the job's choice of the same kind fills in the rest."""
+        parent = self._choice_of(self.member(choice.kind), self._refresh()) if choice.inherits else None
+        inherited = parent.options if parent else {}
+        return {**inherited, **choice.options}
 
     def checkpoint(self) -> Callable[[], None]:
-        """A function that undoes every registration made from now on."""
-        saved = {key: (member, member.registered) for key, member in self._members.items()}
-        folded = dict(self._folded)
+        """Return a function that undoes every registration made from now on."""
+        members = dict(self._members)
+        lowercase = dict(self._by_lowercase)
+        registered = {member: member.registered for member in members.values()}
 
         def undo() -> None:
             with _registering:
-                self._members, self._folded = {key: pair[0] for key, pair in saved.items()}, dict(folded)
-                for member, registered in saved.values():
-                    member.registered, member.entries = registered, None
+                self._members = dict(members)
+                self._by_lowercase = dict(lowercase)
+                for member, entries in registered.items():
+                    member.registered = entries
+                    member.entries = None
 
         return undo
 
@@ -160,8 +179,14 @@ class Registry(di.Provider[T], Generic[T]):
         return self._member(key)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        copied = memo[id(self)] = type(self)()
-        copied.__dict__.update(di.deepcopy(self.__dict__, memo))
+        copied = type(self)()
+        memo[id(self)] = copied
+        # Every new container copies every member, and the generic copy of a dictionary is slow.
+        for name, value in self.__dict__.items():
+            if name in ("_members", "_by_lowercase"):
+                copied.__dict__[name] = {key: _copy(member, memo) for key, member in value.items()}
+            else:
+                copied.__dict__[name] = di.deepcopy(value, memo)
         if isinstance(self, di.Selector) and isinstance(copied, di.Selector):
             copied.set_selector(di.deepcopy(self.selector, memo))
         self._copy_overridings(copied, memo)
@@ -173,15 +198,16 @@ class Registry(di.Provider[T], Generic[T]):
     def _add(
         self, key: Hashable, entry: Entry, arrange: Callable[[list[Entry], list[Entry]], list[Entry]]
     ) -> None:
-        """`arrange` is given the key's old entries and the new ones, and returns those to keep."""
+        """Add an entry. `arrange` takes the key's old and new entries, and returns those to keep."""
         entry.plugin = registrar.get()
         with _registering:
             new = [entry] if isinstance(entry.creator, str) else self._expand(entry.loaded(self.interface))
             member = self._members.get(key) or Member(self, key, [])
-            member.registered, member.entries = arrange(member.registered, new), None
+            member.registered = arrange(member.registered, new)
+            member.entries = None
             self._members[key] = member
             if isinstance(key, str):
-                self._folded[key.lower()] = member
+                self._by_lowercase[key.lower()] = member
 
     def _duplicate(self, key: Hashable, old: Entry, new: Entry) -> RegistrationError:
         return RegistrationError(
@@ -193,20 +219,22 @@ class Registry(di.Provider[T], Generic[T]):
         return [entry]
 
     def _entries(self, member: Member[T]) -> list[Entry]:
-        if member.entries is None:
-            if (fake := member.last_overriding) is not None:
-                entries = self._expand(Entry(fake).loaded(None))
-            else:
-                entries = []
-                for entry in member.registered:
-                    lazy = isinstance(entry.creator, str)
-                    entries += self._expand(entry.loaded(self.interface)) if lazy else [entry]
-                member.registered = entries
-            member.entries = entries
-        return member.entries
+        """Return the member's entries that are in effect, and import them if this is their first use."""
+        if member.entries is not None:
+            return member.entries
+        if member.last_overriding is not None:
+            entries = self._expand(Entry(member.last_overriding).loaded(None))
+        else:
+            entries = []
+            for entry in member.registered:
+                is_reference = isinstance(entry.creator, str)
+                entries += self._expand(entry.loaded(self.interface)) if is_reference else [entry]
+            member.registered = entries
+        member.entries = entries
+        return entries
 
     def _refresh(self) -> Any:
-        """The settings' choice. Asking for it also has a container load its plugins."""
+        """Return the settings' choice. Asking for it also makes the container load its plugins."""
         return None if self._chosen is None else self._chosen()
 
     def _configured(
@@ -224,18 +252,21 @@ class Registry(di.Provider[T], Generic[T]):
         return key in self
 
     def _find(self, key: Hashable) -> Member[T] | None:
-        return self._members.get(key) or (self._folded.get(key.lower()) if isinstance(key, str) else None)
+        member = self._members.get(key)
+        if member is None and isinstance(key, str):
+            return self._by_lowercase.get(key.lower())
+        return member
 
     def _member(self, key: Hashable) -> Member[T]:
-        if (member := self._find(key)) is None:
+        member = self._find(key)
+        if member is None:
             raise self._miss(key)
         return member
 
     def _miss(self, key: Hashable) -> UnknownKindError:
         shown = repr(key) if isinstance(key, str) else key
-        return UnknownKindError(
-            ". ".join([f"{self.name} has no {shown}", suggest(key, self._members), *self.notes])
-        )
+        sentences = [f"{self.name} has no {shown}", suggest(key, self._members), *self.notes]
+        return UnknownKindError(". ".join(sentences))
 
 
 class Keyed(Registry[T]):
@@ -264,7 +295,11 @@ class Keyed(Registry[T]):
 
 
 class Family(Keyed[T], di.Aggregate[T]):  # type: ignore[misc]
-    """An Aggregate with the families' rules: `family(key, *args)` passes `args` to the key's creator."""
+    """A family that is looked up by key: `family(key, *args)` passes `args` to the key's creator.
+
+    `members` maps each key to a class, a function, a provider or a `package.module:name`.
+    A call raises `UnknownKindError` if there is no such key.
+    """
 
     def __init__(
         self,
@@ -284,12 +319,19 @@ class Family(Keyed[T], di.Aggregate[T]):  # type: ignore[misc]
             return self
         member = self._members.get(args[0]) or self._member(args[0])
         entry = (member.entries or self._entries(member))[0]
-        return entry.build(
-            args[1:], self._configured(member, entry, kwargs, chosen) if entry.options else kwargs
-        )
+        if entry.options:
+            kwargs = self._configured(member, entry, kwargs, chosen)
+        return entry.build(args[1:], kwargs)
+
+
+def _copy(provider: Any, memo: dict[int, Any]) -> Any:
+    """Do what `deepcopy` does for a provider, without its overhead."""
+    copied = memo.get(id(provider))
+    return provider.__deepcopy__(memo) if copied is None else copied
 
 
 def families_of(container: Any) -> dict[str, Registry[Any]]:
+    """Return the container's families by name."""
     return {
         name: provider for name, provider in container.providers.items() if isinstance(provider, Registry)
     }

@@ -23,6 +23,7 @@ class MatchedSelector(Registry[T], di.Selector[T]):
 
     `matcher` is a function or a provider of one. With none, every candidate matches. The product
     gets the candidate's `params_info`. A class with a `variants()` method lists its own candidates.
+    A call raises `UnknownKindError` if there is no such name, or no candidate matches.
     """
 
     def __init__(
@@ -55,8 +56,10 @@ class MatchedSelector(Registry[T], di.Selector[T]):
     ) -> None:
         """Add a kind, or with `params_info` one more candidate of a kind.
 
+        Without `creator`, return a decorator that does so.
         `first` puts it ahead of the kind's other candidates. `replace` drops the candidate with an
-        equal `params_info`, or without one the whole kind.
+        equal `params_info`, or without one the whole kind. Raises `RegistrationError` if the interface
+        is wrong, if the place is taken and `replace` is false, or if there is no candidate to replace.
         """
 
         def arrange(old: list[Entry], new: list[Entry]) -> list[Entry]:
@@ -71,25 +74,28 @@ class MatchedSelector(Registry[T], di.Selector[T]):
                     f"{self.name} has no candidate of {key!r} for {params_info} to replace"
                 )
             kept = [entry for entry in old if entry not in clashes]
-            place = 0 if first else old.index(clashes[0]) if clashes else len(kept)
+            if first:
+                return new + kept
+            place = old.index(clashes[0]) if clashes else len(kept)
             return kept[:place] + new + kept[place:]
 
         self._add(key, Entry(creator, params_info=params_info, options=options), arrange)
 
     def explain(self, key: Hashable, spec: Any) -> tuple[Entry | None, list[tuple[Entry, str]]]:
-        """The candidate that `spec` gets, if any, and why each one before it was passed over."""
+        """Return the candidate that `spec` gets, or None, and each earlier one with why it was refused."""
         matcher = self._matcher()
         passed: list[tuple[Entry, str]] = []
         for entry in self.entries(key):
             if matcher is None or entry.params_info is None or matcher(entry.params_info, spec):
                 return entry, passed
-            passed.append((entry, "; ".join(entry.params_info.differences(spec)) or "the matcher refused it"))
+            reason = "; ".join(entry.params_info.differences(spec)) or "the matcher refused it"
+            passed.append((entry, reason))
         return None, passed
 
     def mismatch(self, key: Hashable, spec: Any) -> UnknownKindError:
-        lines = [
-            f"\n  {entry.label} for {entry.params_info}: {why}" for entry, why in self.explain(key, spec)[1]
-        ]
+        """Return the error that says why no candidate of `key` serves `spec`."""
+        _, passed = self.explain(key, spec)
+        lines = [f"\n  {entry.label} for {entry.params_info}: {reason}" for entry, reason in passed]
         return UnknownKindError(f"no candidate of {key!r} in {self.name} serves {spec}:{''.join(lines)}")
 
     def _matcher(self) -> Matcher | None:
@@ -103,7 +109,11 @@ class MatchedSelector(Registry[T], di.Selector[T]):
         return [dataclasses.replace(entry, params_info=info, adapter=wrap) for info, wrap in code.variants()]
 
     def _offers(self, key: Hashable, args: tuple[Any, ...]) -> bool:
-        return key in self and self.explain(key, args[0] if args else None)[0] is not None
+        if key not in self:
+            return False
+        spec = args[0] if args else None
+        candidate, _ = self.explain(key, spec)
+        return candidate is not None
 
     def _provide(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         chosen = None if self._chosen is None else self._chosen()
@@ -119,6 +129,7 @@ class MatchedSelector(Registry[T], di.Selector[T]):
                 or entry.params_info is None
                 or matcher(entry.params_info, spec)
             ):
-                kwargs = self._configured(member, entry, kwargs, chosen) if entry.options else kwargs
+                if entry.options:
+                    kwargs = self._configured(member, entry, kwargs, chosen)
                 return entry.build(args[2:], kwargs, spec)
         raise self.mismatch(args[0], spec)

@@ -10,25 +10,29 @@ from ..app.errors import UnknownKindError, suggest
 from .checked import CheckedSettings
 from .family import Registry
 
-_KEEPERS = (providers.BaseSingleton, providers.Resource)
+_CACHING_PROVIDERS = (providers.BaseSingleton, providers.Resource)
 
 
 @contextmanager
 def override(container: Any, /, **fakes: Any) -> Iterator[Any]:
-    """Replace providers by name. A double underscore reaches into a family or a nested container.
+    """Replace the container's providers by name for the length of a block, and yield the container.
 
+    A double underscore in a name reaches into a family or a nested container.
     Singletons and resources that depend on a fake are built anew from it. Afterwards the earlier
     instances are back, and whatever was registered in the block is gone.
+    Raises `UnknownKindError` if a name matches no provider.
     """
     targets = {_find(container, name): fake for name, fake in fakes.items()}
     with ExitStack() as stack:
         for table in container.traverse(types=[Registry, CheckedSettings]):
             stack.callback(table.checkpoint())
-        stale = [kept for kept in container.traverse(types=_KEEPERS) if _depends(kept, targets)]
-        for kept in stale:
-            stack.enter_context(kept.override(twin := _twin(kept)))
-            if isinstance(twin, providers.Resource):
-                stack.callback(twin.shutdown)
+        caching = container.traverse(types=_CACHING_PROVIDERS)
+        stale = [provider for provider in caching if _depends_on(provider, targets)]
+        for provider in stale:
+            fresh = _unbuilt_copy(provider)
+            stack.enter_context(provider.override(fresh))
+            if isinstance(fresh, providers.Resource):
+                stack.callback(fresh.shutdown)
         for provider, fake in targets.items():
             stack.enter_context(provider.override(fake))
         yield container
@@ -39,20 +43,23 @@ def _find(container: Any, path: str) -> Any:
     for name in path.split("__"):
         if isinstance(provider, Registry):
             provider = provider.member(name)
-        elif name in (known := getattr(provider, "providers", {})):
-            provider = known[name]
-        else:
+            continue
+        known = getattr(provider, "providers", {})
+        if name not in known:
             raise UnknownKindError(f"the container has no provider {name!r}. {suggest(name, known)}")
+        provider = known[name]
     return provider
 
 
-def _depends(kept: Any, targets: dict[Any, Any]) -> bool:
-    """One that is itself overridden is left as it is: what overrides it is looked at in its turn."""
-    if kept in targets or kept.last_overriding is not None:
+def _depends_on(provider: Any, targets: dict[Any, Any]) -> bool:
+    # An overridden provider is left as it is. The provider that overrides it is examined separately.
+    if provider in targets or provider.last_overriding is not None:
         return False
-    return not targets.keys().isdisjoint(kept.traverse())
+    return not targets.keys().isdisjoint(provider.traverse())
 
 
-def _twin(kept: Any) -> Any:
-    twin = type(kept)(kept.provides, *kept.args, **kept.kwargs)
-    return twin if isinstance(kept, providers.Resource) else twin.add_attributes(**kept.attributes)
+def _unbuilt_copy(provider: Any) -> Any:
+    fresh = type(provider)(provider.provides, *provider.args, **provider.kwargs)
+    if not isinstance(provider, providers.Resource):
+        fresh.add_attributes(**provider.attributes)
+    return fresh

@@ -24,20 +24,25 @@ logger = logging.getLogger("kernelyard")
 def load_plugins(settings: Settings, container: Any, outcomes: dict[str, str | None]) -> list[Problem]:
     """Run the installed plugins and then the listed ones, except those that `outcomes` has seen.
 
-    A listed plugin that fails is a problem. An installed one is only noted, in case of a miss.
+    `outcomes` gains each plugin's reason for failing, or None. Returns a problem for each listed plugin
+    that failed. An installed one that fails is only logged, and mentioned when a kind is not found.
     """
     installed = _installed(tuple(sys.path))
     for name, point in installed.items():
-        if name not in outcomes:
-            outcomes[name] = outcomes[point.value] = failure = _run(name, point.load, container)
-            if failure:
-                logger.warning("%s", failure)
-                for family in families_of(container).values():
-                    family.notes.append(f"Also, {failure}")
+        if name in outcomes:
+            continue
+        failure = _run(name, point.load, container)
+        outcomes[name] = failure
+        outcomes[point.value] = failure  # the settings may list it by its reference
+        if failure:
+            logger.warning("%s", failure)
+            for family in families_of(container).values():
+                family.notes.append(f"Also, {failure}")
     problems = []
     for index, name in enumerate(settings.plugins):
         key = ("plugins", index)
-        if name not in outcomes or (outcomes[name] and name not in installed):
+        should_retry = outcomes.get(name) is not None and name not in installed
+        if name not in outcomes or should_retry:
             outcomes[name] = _run(name, partial(resolve, name, folders_for(settings, key)), container)
         if failure := outcomes[name]:
             problems.append(Problem(key, failure))
@@ -46,19 +51,20 @@ def load_plugins(settings: Settings, container: Any, outcomes: dict[str, str | N
 
 @lru_cache(maxsize=1)
 def _installed(path: tuple[str, ...]) -> dict[str, EntryPoint]:
-    """Cached for each `sys.path`, since the scan takes longer than building a container."""
+    """Return the installed plugins. The scan is cached for `path`, because it is slow."""
     return {point.name: point for point in sorted(entry_points(group=GROUP), key=lambda point: point.name)}
 
 
 def _run(name: str, load: Callable[[], Any], container: Any) -> str | None:
-    """Why it failed, if it did. A plugin that fails leaves none of its registrations."""
+    """Run a plugin, and return why it failed, or None. A failure undoes the plugin's registrations."""
     with ExitStack() as undo:
         for family in families_of(container).values():
             undo.callback(family.checkpoint())
         token = registrar.set(name)
         try:
             plugin = load()
-            (plugin.register if isinstance(plugin, ModuleType) else plugin)(container)
+            register = plugin.register if isinstance(plugin, ModuleType) else plugin
+            register(container)
         except (Exception, SystemExit) as error:
             return f"the plugin {name} failed: {cause(error)}"
         finally:

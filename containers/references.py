@@ -16,9 +16,13 @@ from ..app.extras import needs_extra
 
 
 def resolve(reference: str, folders: Iterable[Path] = ()) -> Any:
-    """A module in one of `folders` goes before an installed one. `file.py:name` also works."""
+    """Import and return what `package.module:name` or `file.py:name` refers to.
+
+    A module in one of `folders` goes before an installed one. Raises `RegistrationError` on any failure.
+    """
     module, colon, name = reference.partition(":")
-    top, dot, rest = module.removesuffix(".py").removeprefix("./").replace("/", ".").partition(".")
+    dotted = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+    top, dot, rest = dotted.partition(".")
     try:
         for folder in folders:
             if spec := PathFinder.find_spec(top, [str(folder)]):
@@ -30,7 +34,10 @@ def resolve(reference: str, folders: Iterable[Path] = ()) -> Any:
 
 
 def deferred(reference: str, extra: str = "") -> Callable[..., Any]:
-    """Stands in for a class of ours under `app`, whose heavy imports wait until it is built."""
+    """Return a function that imports a class under `app` and builds it, so that heavy imports wait.
+
+    If the import lacks a library, the function raises an `UnavailableError` that names `extra`.
+    """
 
     def build(*args: Any, **kwargs: Any) -> Any:
         with needs_extra(extra, build.__qualname__) if extra else nullcontext():
@@ -42,7 +49,10 @@ def deferred(reference: str, extra: str = "") -> Callable[..., Any]:
 
 
 def _import_from(folder: Path, spec: ModuleSpec) -> str:
-    """The name to import it by: its own, unless another module, such as another job's, has that."""
+    """Make a module in `folder` importable, and return the name to import it by.
+
+    It gets an alias if another module, such as another job's, already has its name.
+    """
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # last, so that it can import its neighbours and hides nothing
     loaded = sys.modules.get(spec.name)
@@ -54,7 +64,8 @@ def _import_from(folder: Path, spec: ModuleSpec) -> str:
         own = spec_from_file_location(alias, spec.origin)
         assert own
         assert own.loader
-        module = sys.modules[alias] = module_from_spec(own)
+        module = module_from_spec(own)
+        sys.modules[alias] = module
         try:
             own.loader.exec_module(module)
         except BaseException:

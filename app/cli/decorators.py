@@ -20,14 +20,16 @@ Command = Callable[..., Any]
 _SHORTHANDS = "kernelyard.shorthands"
 
 
-def _configs(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+def _complete_config(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
     from ...config.loading import PRESETS
 
     presets = [CompletionItem(name) for name in PRESETS if typed and name.startswith(typed)]
-    return presets if presets and not any(Path().glob(f"{typed}*")) else [CompletionItem(typed, type="file")]
+    if presets and not any(Path().glob(f"{typed}*")):
+        return presets
+    return [CompletionItem(typed, type="file")]
 
 
-def _keys(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+def _complete_key(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from ...config.fields import fields_at
     from ...config.settings import Settings
 
@@ -38,7 +40,7 @@ def _keys(context: click.Context, parameter: click.Parameter, typed: str) -> lis
 
 
 def container_for(config: Sequence[str], assignments: Sequence[str]) -> "Container":
-    """Return the container for a command's arguments. Raises `SettingsError`, also if the device is absent."""
+    """Build a command's container. A mistake or an absent device raises `SettingsError`."""
     from ...containers.cache import probing_devices
     from ...containers.container import build_container, load_settings
 
@@ -49,24 +51,22 @@ def container_for(config: Sequence[str], assignments: Sequence[str]) -> "Contain
 
 
 def configured(required: bool = True) -> Callable[[Command], Command]:
-    """Turns CONFIG and --set into the command's first argument, a checked container."""
+    """Return a decorator that turns CONFIG and --set into the command's first argument, a container."""
 
     def decorate(command: Command) -> Command:
-        @click.argument("config", nargs=-1, required=required, shell_complete=_configs)
+        @click.argument("config", nargs=-1, required=required, shell_complete=_complete_config)
         @click.option(
             "--set",
             "assignments",
             multiple=True,
             metavar="KEY=VALUE",
-            shell_complete=_keys,
+            shell_complete=_complete_key,
             help="As in rounds.clients=20.",
         )
         @wraps(command)
         def with_container(config: tuple[str, ...], assignments: tuple[str, ...], **flags: Any) -> Any:
-            return command(
-                container_for(config, [*assignments, *click.get_current_context().meta.get(_SHORTHANDS, ())]),
-                **flags,
-            )
+            shorthands = click.get_current_context().meta.get(_SHORTHANDS, ())
+            return command(container_for(config, [*assignments, *shorthands]), **flags)
 
         return with_container
 
@@ -74,19 +74,18 @@ def configured(required: bool = True) -> Callable[[Command], Command]:
 
 
 def shorthand(key: str, help: str) -> Callable[[Command], Command]:
-    """A flag that stands for `--set key=value`, in which commas make a list."""
+    """Return a flag that stands for `--set key=value`. Commas in its value make a list."""
 
     def note(context: click.Context, parameter: click.Parameter, text: str | None) -> None:
         if text is not None:
-            context.meta.setdefault(_SHORTHANDS, []).append(
-                f"{key}=[{text}]" if "," in text else f"{key}={text}"
-            )
+            value = f"[{text}]" if "," in text else text
+            context.meta.setdefault(_SHORTHANDS, []).append(f"{key}={value}")
 
     return click.option(f"--{key.rpartition('.')[2]}", callback=note, expose_value=False, help=help)
 
 
 def reporting(command: "Callable[..., Report]") -> Command:
-    """Prints the command's report, for people or as JSON."""
+    """Make a command print the report that it returns, for people or, with --json, as JSON."""
 
     @click.option("--json", "as_json", is_flag=True, help="Put only JSON on standard output.")
     @wraps(command)
@@ -99,10 +98,9 @@ def reporting(command: "Callable[..., Report]") -> Command:
             with only_stderr():
                 data = command(**flags).data
         except KernelyardError as error:
-            problems = (
-                [vars(problem) for problem in error.problems] if isinstance(error, SettingsError) else []
-            )
-            click.echo(json.dumps({"error": str(error), "problems": problems}, indent=2))
+            problems = error.problems if isinstance(error, SettingsError) else []
+            failure = {"error": str(error), "problems": [vars(problem) for problem in problems]}
+            click.echo(json.dumps(failure, indent=2))
             raise
         return click.echo(json.dumps(data, indent=2, default=str))
 

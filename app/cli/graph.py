@@ -26,7 +26,8 @@ def _tree(nodes: dict[str, Any]) -> Tree:
         for need in nodes[name]["needs"]:
             draw(branch, need)
 
-    root, needed = Tree("container"), {need for node in nodes.values() for need in node["needs"]}
+    root = Tree("container")
+    needed = {need for node in nodes.values() for need in node["needs"]}
     for name in nodes:
         if name not in needed:
             draw(root, name)
@@ -34,15 +35,19 @@ def _tree(nodes: dict[str, Any]) -> Tree:
 
 
 def _mermaid(nodes: dict[str, Any]) -> str:
-    def escaped(text: str) -> str:
-        return "".join(c if c.isalnum() or c in " _.,=:()" else f"#{ord(c)};" for c in text)
-
     lines = ["flowchart LR"]
     for name, node in nodes.items():
-        lines.append(f'  p_{name}["{"<br>".join(map(escaped, _label(name, node)))}"]')
+        label = "<br>".join(_escaped(line) for line in _label(name, node))
+        lines.append(f'  p_{name}["{label}"]')
         lines += [f"  p_{name} --> p_{need}" for need in node["needs"]]
     return "\n".join(lines)
 
 
+def _escaped(text: str) -> str:
+    """Write each character that Mermaid might read as syntax as an entity."""
+    return "".join(char if char.isalnum() or char in " _.,=:()" else f"#{ord(char)};" for char in text)
+
+
 def _label(name: str, node: dict[str, Any]) -> list[str]:
-    return [name + " (overridden)" * node["overridden"], *node["provides"]]
+    title = f"{name} (overridden)" if node["overridden"] else name
+    return [title, *node["provides"]]

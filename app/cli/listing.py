@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Group
 
 from ...containers.container import Container
+from ...containers.entry import entries_by_options
 from ...containers.family import Registry, families_of
 from ..errors import RegistrationError
 from .output import Report, table
@@ -30,7 +31,7 @@ def _describe(family: Registry[Any], key: Hashable) -> dict[str, Any]:
     except RegistrationError as error:
         return {"summary": str(error), "plugin": None, "options": {}, "candidates": []}
     options = {}
-    for model in {entry.options: None for entry in entries if entry.options}:
+    for model in entries_by_options(entries):
         for name, field in model.model_fields.items():
             default = None if field.is_required() else field.get_default(call_default_factory=True)
             options[name] = {"required": field.is_required(), "default": default, "help": field.description}
@@ -38,7 +39,7 @@ def _describe(family: Registry[Any], key: Hashable) -> dict[str, Any]:
         "summary": inspect.cleandoc(entries[0].implementation.__doc__ or "").partition("\n")[0],
         "plugin": next((entry.plugin for entry in entries if entry.plugin), None),
         "options": options,
-        "candidates": [{"name": e.label, "serves": str(e.params_info or "")} for e in entries],
+        "candidates": [{"name": entry.label, "serves": str(entry.params_info or "")} for entry in entries],
     }
 
 
@@ -48,5 +49,6 @@ def _summary(about: dict[str, Any]) -> str:
 
 def _options(options: dict[str, Any]) -> str:
     return ", ".join(
-        f"{n} (required)" if o["required"] else f"{n}={o['default']}" for n, o in options.items()
+        f"{name} (required)" if option["required"] else f"{name}={option['default']}"
+        for name, option in options.items()
     )

@@ -1,4 +1,4 @@
-"""What the commands print with."""
+"""The consoles, tables and log handler that the commands share."""
 
 import io
 import logging
@@ -24,7 +24,7 @@ class Report:
 
 
 def console(stderr: bool = False) -> Console:
-    """Names from users stay text, and a path is never broken over lines."""
+    """Return a console that reads no markup in users' names, and never breaks a path over lines."""
     probe = Console(stderr=stderr)
     if isinstance(probe.file, io.TextIOWrapper):
         probe.file.reconfigure(errors="backslashreplace")
@@ -55,14 +55,20 @@ def only_stderr() -> Iterator[None]:
 
 
 def figures(metrics: Mapping[str, float]) -> str:
-    """Clients name their metrics, so a name that could steer a terminal is escaped."""
-    return "  ".join(f"{n if n.isprintable() else ascii(n)} {value:.4g}" for n, value in metrics.items())
+    """Format metrics on one line. Clients name them, so a name that could steer a terminal is escaped."""
+    parts = []
+    for name, value in metrics.items():
+        safe_name = name if name.isprintable() else ascii(name)
+        parts.append(f"{safe_name} {value:.4g}")
+    return "  ".join(parts)
 
 
 @contextmanager
 def logged(screen: Console) -> Iterator[None]:
+    """Show Kernelyard's log on `screen`, from level INFO, for the length of the block."""
     logger = logging.getLogger("kernelyard")
-    logger.addHandler(handler := RichHandler(console=screen, show_time=False, show_path=False))
+    handler = RichHandler(console=screen, show_time=False, show_path=False)
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         yield
@@ -76,7 +82,7 @@ class _Interrupted(BaseException):
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Carries Ctrl-C past scikit-learn's training loops, which swallow a `KeyboardInterrupt`."""
+    """Carry Ctrl-C past scikit-learn's training loops, which swallow a `KeyboardInterrupt`."""
 
     def interrupt(*_: object) -> None:
         raise _Interrupted

@@ -11,8 +11,9 @@ from .output import Report, table
 
 def split(container: Container, source: Path, target: Path, shapes: dict[str, list[int]]) -> Report:
     summary = container.splitter().split_file(source, target, shapes)
-    rows = zip(summary.devices, summary.rates, summary.shares, strict=True)
-    shares = table(["device", "rate", "share of the work"], ([d, f"{r:.3g}", f"{s:.1%}"] for d, r, s in rows))
+    devices = zip(summary.devices, summary.rates, summary.shares, strict=True)
+    rows = ([device, f"{rate:.3g}", f"{share:.1%}"] for device, rate, share in devices)
+    shares = table(["device", "rate", "share of the work"], rows)
     lines = [
         f"\n{len(summary.split)} operators split, with a halo overhead of {summary.halo_overhead:.1%}",
         f"{len(summary.left)} left whole, with {summary.unsplit_share:.1%} of the work",

@@ -114,6 +114,18 @@ def test_a_users_family_is_traversed_and_copied_with_its_container():
     ]
 
 
+def test_a_copy_shares_no_creator_and_keeps_an_injected_member_linked():
+    class Host(containers.DeclarativeContainer):
+        makers = ky.Family({"empty": list})
+        first = providers.Callable(lambda made: made, makers.empty)
+
+    one, other = Host(), Host()
+    one.makers.entries("empty")[0].creator.add_args([1])
+    assert (one.first(), other.first(), copy.deepcopy(one).first()) == ([1], [], [1])
+    with other.makers.empty.override("fake"):
+        assert (copy.deepcopy(other).first(), Host().first()) == ("fake", [])
+
+
 def test_the_example_service_runs_without_numpy(root, shell):
     done = shell("python", root / "docs/examples/thumbnails/service.py", PYTHONPROFILEIMPORTTIME="1")
     assert done.stdout == "0.5,4.5 0,4\n"
