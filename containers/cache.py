@@ -1,9 +1,6 @@
 """The cache devices, and the stores and initialisers of tables."""
 
-import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from dependency_injector import providers as di
@@ -14,7 +11,6 @@ from ..app.cache.initializers import Normal, Uniform, Zeros
 from ..app.cache.stores.disk import DiskStore
 from ..app.cache.stores.memory import MemoryStore
 from ..app.cache.stores.redis import RedisStore
-from ..app.errors import UnavailableError
 from .entry import Creator
 from .family import Keyed, Member
 
@@ -25,8 +21,6 @@ DEVICES = {
     "cuda": TorchDevice,
     "torch": TorchDevice,
 }
-_BUILT_IN_NAME = re.compile(r"cpu|cuda(:\d+)?|torch:cpu")
-_probing: ContextVar[bool] = ContextVar("probing", default=False)
 
 ROW_STORES = {
     "memory": MemoryStore,
@@ -74,27 +68,3 @@ class DeviceSelector(Keyed[T], di.Selector[T]):
         if entry.options:
             kwargs = self._configured(member, entry, kwargs, None)
         return entry.build((name,), kwargs)
-
-
-@contextmanager
-def probing_devices() -> Iterator[None]:
-    """Within the block, checking a container also builds its device, so that an absent one is reported."""
-    token = _probing.set(True)
-    try:
-        yield
-    finally:
-        _probing.reset(token)
-
-
-def check_device(devices: Any, name: str) -> None:
-    """Raise a `KernelyardError` if `name` names no device.
-
-    The device itself is not built, except under `probing_devices`. A container is checked before a test
-    can override anything, and the test may be about to replace a device that this machine lacks.
-    """
-    if devices.last_overriding is None and isinstance(devices, DeviceSelector):
-        is_built_in = devices.entries(name)[0].implementation in (CpuDevice, TorchDevice)
-        if is_built_in and not _BUILT_IN_NAME.fullmatch(name):
-            raise UnavailableError(f"there is no device {name}. Write cpu, cuda, cuda:N or torch:cpu")
-    if _probing.get():
-        devices()

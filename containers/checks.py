@@ -19,7 +19,7 @@ from ..config.choices import (
 )
 from ..config.options import validate
 from ..config.settings import Settings
-from .cache import check_device
+from .devices import check_device
 from .family import Registry
 from .references import resolve
 

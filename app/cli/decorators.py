@@ -41,8 +41,8 @@ def _complete_key(context: click.Context, parameter: click.Parameter, typed: str
 
 def container_for(config: Sequence[str], assignments: Sequence[str]) -> "Container":
     """Build a command's container. A mistake or an absent device raises `SettingsError`."""
-    from ...containers.cache import probing_devices
     from ...containers.container import build_container, load_settings
+    from ...containers.devices import probing_devices
 
     files = [name for name in config if not name.endswith(".safetensors")]
     models = [f"job.model={name}" for name in config if name not in files]
