@@ -1,5 +1,6 @@
 """Reads YAML 1.2 into layers, within limits on size and depth."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,6 +21,7 @@ MAX_DEPTH = 32
 MAX_NODES = 100_000
 
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_MISPLACED_NO_BREAK_SPACE = re.compile(r"(^ *-?|:)\xa0")
 
 
 def read_yaml(text: bytes | str, origin: Origin, problems: list[Problem]) -> Layer | None:
@@ -54,7 +56,7 @@ class _Reader:
             raise self._refusal(_TOO_DEEP, error.problem_mark) from None
         except MarkedYAMLError as error:
             reason = ", ".join(filter(None, [error.context, error.problem]))
-            hint = ". Indent with spaces, not tabs" if "'\\t'" in reason else ""
+            hint = _hint(reason, text, error.problem_mark)
             raise self._refusal(f"is not valid YAML: {reason}{hint}", error.problem_mark) from None
         except YAMLError as error:
             raise self._refusal(f"is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from None
@@ -124,6 +126,18 @@ class _Reader:
     def _refusal(self, message: str, mark: Any = None) -> SettingsError:
         where = str(self._at(mark)) if mark else self._origin.source
         return SettingsError([Problem((), message, where)])
+
+
+def _hint(reason: str, text: bytes | str, mark: Any) -> str:
+    """Name an invisible character that may have caused a syntax error at `mark`."""
+    if "'\\t'" in reason:
+        return ". Indent with spaces, not tabs"
+    decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
+    lines = decoded.split("\n")[: mark.line + 1] if mark else []
+    for number, line in enumerate(lines, start=1):
+        if _MISPLACED_NO_BREAK_SPACE.search(line):
+            return f". Line {number} has a no-break space, as pasted text often does. Type a plain space"
+    return ""
 
 
 def _is_blank(node: Node) -> bool:

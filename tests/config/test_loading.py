@@ -176,6 +176,7 @@ REFUSED = {
     "rounds: 5": "should be a section",
     "- a": "should hold `key: value` lines",
     "job:\n\tseed: 1": "0.yaml:2: is not valid YAML",
+    "job:\n  task:\xa0digits\n  seed: 1": "Line 2 has a no-break space",
     "job: {}\n---\njob: {}": "more than one document",
     "job: !!python/object/apply:os.getcwd []": "not valid YAML",
     "a: &a [*a]": "nested more than 32",
