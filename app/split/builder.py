@@ -11,12 +11,16 @@ import onnx_ir as ir
 
 from .operators.info import Node, Value, attribute, count_of, rank_of
 
-DEVICE, REGION, PIECE = "kernelyard.device", "kernelyard.region", "kernelyard.piece"
+DEVICE = "kernelyard.device"
+REGION = "kernelyard.region"
+PIECE = "kernelyard.piece"
 JOIN = "kernelyard.join"
-"""On a region's Concat: the size of each input, so that pieces can be written straight into place."""
+"""A region's Concat lists its inputs' sizes under this key, so that pieces can be written in place."""
 
 
 class Builder:
+    """A rule uses this to add nodes. Its methods take and return values of the graph."""
+
     def __init__(self, graph: Any) -> None:
         self.graph = graph
         self.opset: int = graph.opset_imports.get("", graph.opset_imports.get("ai.onnx", 0))
@@ -25,10 +29,12 @@ class Builder:
         self.shares: Counter[int] = Counter()
         """How much of the current node each device has been given, as a fraction."""
         self._tag: dict[str, str] = {}
-        self._numbers, self._cuts = itertools.count(), dict[object, Value]()
+        self._numbers = itertools.count()
+        self._cuts: dict[object, Value] = {}
 
     @contextmanager
     def on(self, device: int, piece: int) -> Iterator[None]:
+        """Tags the nodes that are built within the block as this piece of this device."""
         self._tag = {DEVICE: str(device), REGION: str(self.region), PIECE: str(piece)}
         try:
             yield
@@ -39,7 +45,9 @@ class Builder:
         self.shares[device] += fraction  # type: ignore[assignment]
 
     def op(self, op_type: str, inputs: Sequence[Value], domain: str = "", **attributes: Any) -> Value:
-        inputs, name = [self._own(value) for value in inputs], self._name(op_type)
+        """Adds a node, and returns its output. Attributes that are None are left out."""
+        inputs = [self._dequantised_here(value) for value in inputs]
+        name = self._name(op_type)
         while inputs[-1] is None:
             inputs.pop()
         given = {key: value for key, value in attributes.items() if value is not None}
@@ -49,11 +57,11 @@ class Builder:
         return node.outputs[0]
 
     def like(self, node: Node, inputs: Sequence[Value], op_type: str = "", **changes: Any) -> Value:
-        """The same operator on other inputs. An attribute that is changed to None is left out."""
+        """Adds the same operator on other inputs. An attribute that is changed to None is left out."""
         return self.op(op_type or node.op_type, inputs, node.domain, **{**node.attributes, **changes})
 
     def detached(self, op_type: str, inputs: Sequence[Value], like: Node) -> Node:
-        """A node for a rule to read, which nothing uses and which is swept away at the end."""
+        """Returns a node for a rule to read. Nothing uses it, so it is removed at the end."""
         return self.like(like, inputs, op_type).producer()
 
     def constant(self, array: Any) -> Value:
@@ -68,25 +76,24 @@ class Builder:
         return self.op("Cast", [value], to=int(ir.DataType.from_numpy(np.dtype(dtype))))
 
     def take(self, value: Value, axis: int, span: range) -> Value:
-        """A span of a value. Constants are cut now, and quantised values before they are dequantised."""
+        """Returns a span of a value. It cuts constants now, and quantised values before dequantising."""
         if value.const_value is not None:
-            if (key := (value, axis, span)) not in self._cuts:
+            key = value, axis, span
+            if key not in self._cuts:
                 self._cuts[key] = self.constant(np.take(value.const_value.numpy(), span, axis))
             return self._cuts[key]
         if source := _dequantiser(value):
-            per_axis = count_of(source.inputs[1]) > 1 and not (attribute(source, "axis", 1) - axis) % rank_of(
-                value
-            )
-            scales = [
-                self.take(scale, 0, span) if scale and per_axis else scale for scale in source.inputs[1:]
-            ]
-            return self.like(source, [self.take(source.inputs[0], axis, span), *scales])
+            integers, *scale_and_zero = source.inputs
+            if _has_scales_along(source, axis):
+                scale_and_zero = [part and self.take(part, 0, span) for part in scale_and_zero]
+            return self.like(source, [self.take(integers, axis, span), *scale_and_zero])
         if self.opset < 10:
             return self.op("Slice", [value], starts=[span.start], ends=[span.stop], axes=[axis])
         bounds = [self.constant([number]) for number in (span.start, span.stop, axis)]
         return self.op("Slice", [value, *bounds])
 
     def join(self, values: Sequence[Value], axis: int, sizes: Sequence[int] = ()) -> Value:
+        """Concatenates values. Given their `sizes`, a session writes each straight into the result."""
         joined = self.op("Concat", values, axis=axis)
         if sizes:
             joined.producer().metadata_props.update(
@@ -96,13 +103,18 @@ class Builder:
 
     def replace(self, old: Value, new: Value) -> None:
         """The new value takes the old one's name, type and readers."""
-        new.name, old.name, new.type, new.shape = old.name, self._name("replaced"), old.type, old.shape
+        new.name = old.name
+        new.type = old.type
+        new.shape = old.shape
+        old.name = self._name("replaced")
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
-    def _own(self, value: Value) -> Value:
+    def _dequantised_here(self, value: Value) -> Value:
         """A piece dequantises for itself, so that a runtime can fuse that with the operator."""
         source = self._tag and _dequantiser(value)
-        return self.like(source, source.inputs) if source and source.metadata_props != self._tag else value
+        if source and source.metadata_props != self._tag:
+            return self.like(source, source.inputs)
+        return value
 
     def _name(self, what: str) -> str:
         place = f"device{self._tag[DEVICE]}/" if self._tag else ""
@@ -110,8 +122,15 @@ class Builder:
 
 
 def _dequantiser(value: Value) -> Node:
+    """Returns the node that dequantises into this value, or None if there is none or it works in blocks."""
     source = value and value.producer()
-    plain = (
-        source is not None and source.op_type == "DequantizeLinear" and not attribute(source, "block_size", 0)
-    )
-    return source if plain else None
+    if source is None or source.op_type != "DequantizeLinear" or attribute(source, "block_size", 0):
+        return None
+    return source
+
+
+def _has_scales_along(dequantiser: Node, axis: int) -> bool:
+    if count_of(dequantiser.inputs[1]) <= 1:
+        return False
+    rank = rank_of(dequantiser.outputs[0])
+    return bool(attribute(dequantiser, "axis", 1) % rank == axis % rank)

@@ -1,4 +1,4 @@
-"""Brings an ONNX file, as they are really found, into one plain form."""
+"""Reads an ONNX file, and tidies the model into the one form that the rewrite expects."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +19,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def read_onnx(path: Path) -> Any:
+    """Returns the file's `ModelProto`, or raises `SplitError`."""
     try:
         proto = onnx.load(path, format="protobuf")
         if not (proto.graph.output and proto.opset_import):
@@ -29,13 +30,22 @@ def read_onnx(path: Path) -> Any:
 
 
 def inputs_of(proto: Any) -> dict[str, Any]:
-    """Old files also list their weights as inputs."""
+    """Maps each input's name to its tensor type. It leaves out weights, which old files list as inputs."""
     weights = {tensor.name for tensor in proto.graph.initializer}
     return {info.name: info.type.tensor_type for info in proto.graph.input if info.name not in weights}
 
 
 def sizes_of(tensor_type: Any) -> list[int | None]:
+    """Returns the size of each axis, with None for one that is dynamic."""
     return [dim.dim_value if dim.dim_value > 0 else None for dim in tensor_type.shape.dim]
+
+
+def fits(shape: Sequence[int], tensor_type: Any) -> bool:
+    """Returns whether a shape has the declared rank, and every size that is not dynamic."""
+    sizes = sizes_of(tensor_type)
+    if len(sizes) != len(shape):
+        return False
+    return all(declared in (None, given) for declared, given in zip(sizes, shape, strict=True))
 
 
 def prepared(original: Any, shapes: Shapes) -> Any:
@@ -69,7 +79,7 @@ def prepared(original: Any, shapes: Shapes) -> Any:
 
 
 def reads(node: Any) -> Iterator[Any]:
-    """A node's inputs, with those that its subgraphs take from around them."""
+    """Yields a node's inputs, and the values that its subgraphs read."""
     yield from filter(None, node.inputs)
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
@@ -99,10 +109,8 @@ def _fix_shapes(proto: Any, shapes: Shapes) -> None:
     for name, shape in shapes.items():
         if name not in inputs:
             raise SplitError(f"the model has no input {name!r}. {suggest(name, inputs)}")
-        sizes = sizes_of(inputs[name]) if inputs[name].HasField("shape") else [None] * len(shape)
-        if len(sizes) != len(shape) or any(
-            old not in (None, new) for old, new in zip(sizes, shape, strict=True)
-        ):
+        if inputs[name].HasField("shape") and not fits(shape, inputs[name]):
+            sizes = sizes_of(inputs[name])
             raise SplitError(f"the input {name} has shape {sizes}, and can't take {list(shape)}")
         del inputs[name].shape.dim[:]
         for size in shape:
@@ -111,9 +119,8 @@ def _fix_shapes(proto: Any, shapes: Shapes) -> None:
     for dim in (dim for tensor in inputs.values() for dim in tensor.shape.dim):
         if dim.HasField("dim_value") and dim.dim_value <= 0:
             dim.ClearField("dim_value")
-    trusted = static and any(
-        node.domain not in ("", "ai.onnx") for node in proto.graph.node
-    )  # no others to be had
-    for info in () if trusted else [*proto.graph.output, *proto.graph.value_info]:
+    if static and any(node.domain not in _STANDARD_DOMAINS for node in proto.graph.node):
+        return  # ONNX can't infer the sizes after a custom operator, so the file's are the only ones
+    for info in [*proto.graph.output, *proto.graph.value_info]:
         for dim in info.type.tensor_type.shape.dim:
             dim.ClearField("dim_value")

@@ -1,4 +1,4 @@
-"""ONNX Runtime, on a named device."""
+"""Runs a model with ONNX Runtime on a named device."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,30 +14,44 @@ import onnxruntime as ort
 
 
 def provider_of(device: str) -> tuple[str, dict[str, str]]:
-    """`cpu`, `cuda:1` or any other execution provider, with or without its suffix."""
+    """Returns the execution provider and its options for a name such as `cpu` or `cuda:1`.
+
+    It raises `UnavailableError` if this ONNX Runtime has no such provider.
+    """
     name, _, index = device.partition(":")
-    providers = {p.lower().removesuffix("executionprovider"): p for p in ort.get_available_providers()}
-    if (provider := providers.get(name.lower().removesuffix("executionprovider"))) is None:
+    providers = {_short_name(provider): provider for provider in ort.get_available_providers()}
+    provider = providers.get(_short_name(name))
+    if provider is None:
         raise UnavailableError(
             f"this ONNX Runtime has no provider for {device}. It has {', '.join(providers)}"
         )
-    return provider, {"device_id": index} if index else {}
+    options = {"device_id": index} if index else {}
+    return provider, options
+
+
+def _short_name(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
 
 
 @cache
 def _share_an_arena() -> None:
     """An arena each would keep every piece's memory, and plain malloc fragments to twice the need."""
-    kinds = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     with suppress(RuntimeError):  # the host has registered its own
-        ort.create_and_register_allocator(ort.OrtMemoryInfo("Cpu", *kinds), ort.OrtArenaCfg({}))
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
 
 
 class Runner:
-    """A `lean` runner is one of many: they share their memory, and their threads don't spin."""
+    """A runner loads and runs one model, and raises `SplitError` if either fails.
+
+    A `lean` runner is one of many: they share their memory, and their threads don't spin.
+    """
 
     def __init__(self, proto: Any, device: str = "cpu", threads: int = 0, lean: bool = False) -> None:
-        options, provider = ort.SessionOptions(), provider_of(device)
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        provider, provider_options = provider_of(device)
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # only fatal errors
         if lean:
             _share_an_arena()
             options.enable_mem_pattern = False
@@ -45,12 +59,12 @@ class Runner:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             self._session = ort.InferenceSession(
-                proto.SerializeToString(), options, [provider], enable_fallback=False
+                proto.SerializeToString(), options, [(provider, provider_options)], enable_fallback=False
             )
         except Exception as error:  # its classes share no base but this
             raise SplitError(f"ONNX Runtime can't load the model on {device}: {error}") from error
-        if provider[0] not in self._session.get_providers():
-            raise UnavailableError(f"{provider[0]} failed to start for {device}")
+        if provider not in self._session.get_providers():
+            raise UnavailableError(f"{provider} failed to start for {device}")
 
     def run(self, names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         try:

@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from graphlib import TopologicalSorter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,64 +17,86 @@ from .reading import reads
 from .runtime import Runner
 
 
+class _Place(NamedTuple):
+    """Nodes with the same place run as one step. Those that were not split have only a stage."""
+
+    stage: int
+    device: str | None
+    region: str | None
+    piece: str | None
+
+
+class _Destination(NamedTuple):
+    """A piece belongs at `span` on `axis` of the tensor `name`, which is `size` long on that axis."""
+
+    name: str
+    axis: int
+    size: int
+    span: slice
+
+
 class Step:
-    """Some nodes as a model of their own, which is loaded when its inputs' types are first seen."""
+    """A step runs some nodes as a model of their own, which it loads when it first sees their inputs."""
 
     def __init__(self, model: Any, nodes: list[Node], wanted: set[Any], device: str, threads: int) -> None:
-        self._model, self._nodes, self._device, self._threads = model, nodes, device, threads
-        own, read = (
-            set(nodes),
-            {value: None for node in nodes for value in reads(node) if value.graph is model.graph},
-        )
+        self._model = model
+        self._nodes = nodes
+        self._device = device
+        self._threads = threads
+        own = set(nodes)
+        read = dict.fromkeys(value for node in nodes for value in reads(node) if value.graph is model.graph)
         self._weights = [value for value in read if value.const_value is not None]
-        self.inputs = [v.name for v in read if v.const_value is None and v.producer() not in own]
+        self.inputs = [
+            value.name for value in read if value.const_value is None and value.producer() not in own
+        ]
         self.outputs = [value.name for node in nodes for value in node.outputs if value in wanted]
         self._runners: dict[object, Runner] = {}
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         feeds = {name: values[name] for name in self.inputs}
-        if (key := tuple(map(_list_length, feeds.values()))) not in self._runners:
+        key = tuple(map(_list_length, feeds.values()))
+        if key not in self._runners:
             self._runners[key] = Runner(self._proto(feeds), self._device, self._threads, lean=True)
-        return dict(zip(self.outputs, self._runners[key].run(self.outputs, feeds), strict=True))
+        results = self._runners[key].run(self.outputs, feeds)
+        return dict(zip(self.outputs, results, strict=True))
 
     def _proto(self, feeds: Mapping[str, Any]) -> Any:
         helper = onnx.helper
-        inputs = [_described(name, value) for name, value in feeds.items()]
+        inputs = [_value_info(name, value) for name, value in feeds.items()]
         weights = [
             onnx.numpy_helper.from_array(value.const_value.numpy(), value.name) for value in self._weights
         ]
         outputs = list(map(helper.make_empty_tensor_value_info, self.outputs))
-        graph = helper.make_graph(list(map(ir.to_proto, self._nodes)), "step", inputs, outputs, weights)
+        nodes = [ir.to_proto(node) for node in self._nodes]
+        graph = helper.make_graph(nodes, "step", inputs, outputs, weights)
         opsets = [helper.make_opsetid(*opset) for opset in self._model.opset_imports.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=self._model.ir_version)
 
 
 class Schedule:
-    """Stages alternate: unsplit nodes, on the first device, and then the pieces that are ready."""
+    """A schedule alternates two kinds of stage: unsplit nodes on the first device, then the ready pieces."""
 
     def __init__(self, model: Any, devices: Sequence[str]) -> None:
-        graph, cores, stages = model.graph, usable_cores(), _stages(model.graph)
-        places = {
-            node: (stages[node], *map(node.metadata_props.get, (DEVICE, REGION, PIECE))) for node in graph
-        }
-        wanted = {v for node in graph for v in reads(node) if places.get(v.producer()) != places[node]}
-        wanted |= set(graph.outputs)
-        groups: dict[tuple[Any, ...], list[Node]] = defaultdict(list)
-        self._joins: dict[str, tuple[str, int, int, slice]] = {}
-        for node in graph:
+        graph = model.graph
+        stage_of = _stages(graph)
+        places = {node: _place_of(node, stage_of[node]) for node in graph}
+        wanted = set(graph.outputs)
+        groups: dict[_Place, list[Node]] = defaultdict(list)
+        self._destinations: dict[str, _Destination] = {}
+        for node, place in places.items():
+            wanted.update(value for value in reads(node) if places.get(value.producer()) != place)
             if JOIN in node.metadata_props:
-                ends = np.cumsum([0, *map(int, node.metadata_props[JOIN].split(","))]).tolist()
-                for value, span in zip(node.inputs, map(slice, ends, ends[1:]), strict=True):
-                    self._joins[value.name] = node.outputs[0].name, attribute(node, "axis", 0), ends[-1], span
+                self._destinations |= _destinations_of(node)
             else:
-                groups[places[node]].append(node)
-        self._stages: list[dict[int, list[Step]]] = [
-            defaultdict(list) for _ in range(max(stages.values(), default=0) + 1)
-        ]
-        for (stage, device, *_), nodes in groups.items():
-            threads = cores if device is None else max(1, cores // len(devices))
-            step = Step(model, nodes, wanted, devices[int(device or 0)], threads)
-            self._stages[stage][int(device or 0)].append(step)
+                groups[place].append(node)
+        stage_count = max(stage_of.values(), default=0) + 1
+        self._stages: list[dict[int, list[Step]]] = [defaultdict(list) for _ in range(stage_count)]
+        cores = usable_cores()
+        for place, nodes in groups.items():
+            device = int(place.device or 0)
+            threads = cores if place.device is None else max(1, cores // len(devices))
+            step = Step(model, nodes, wanted, devices[device], threads)
+            self._stages[place.stage][device].append(step)
         self._last_use = {
             name: number
             for number, stage in enumerate(self._stages)
@@ -82,10 +104,14 @@ class Schedule:
             for step in steps
             for name in step.inputs
         }
-        self._constants = {v.name: v.const_value.numpy() for v in graph.outputs if v.const_value is not None}
-        self._pool, self._lock = Pool(len(devices)), threading.Lock()
+        self._constants = {
+            value.name: value.const_value.numpy() for value in graph.outputs if value.const_value is not None
+        }
+        self._pool = Pool(len(devices))
+        self._lock = threading.Lock()
 
     def run(self, names: Sequence[str], feeds: Mapping[str, Any]) -> list[Any]:
+        """Returns the named outputs for these inputs."""
         values = {**feeds, **self._constants}
 
         def take_turns(steps: list[Step]) -> None:
@@ -94,47 +120,71 @@ class Schedule:
 
         for number, stage in enumerate(self._stages):
             self._pool.map(take_turns, list(stage.values()))
-            for name in [name for name in values if self._last_use.get(name) == number and name not in names]:
+            spent = [name for name in values if self._last_use.get(name) == number and name not in names]
+            for name in spent:
                 del values[name]
         return [values[name] for name in names]
 
     def _keep(self, results: Mapping[str, Any], values: dict[str, Any]) -> None:
         """A piece goes straight into its joined tensor, so the pieces are never all alive beside it."""
         for name, part in results.items():
-            if name not in self._joins:
+            if name not in self._destinations:
                 values[name] = part
                 continue
-            joined, axis, size, span = self._joins[name]
+            joined, axis, size, span = self._destinations[name]
             with self._lock:
                 if joined not in values:
-                    values[joined] = np.empty((*part.shape[:axis], size, *part.shape[axis + 1 :]), part.dtype)
-            values[joined][(slice(None),) * axis + (span,)] = part
+                    shape = (*part.shape[:axis], size, *part.shape[axis + 1 :])
+                    values[joined] = np.empty(shape, part.dtype)
+            earlier_axes = (slice(None),) * axis
+            values[joined][*earlier_axes, span] = part
 
 
-def _described(name: str, value: Any) -> Any:
-    """Sizes stay open, but for the length of a list of sizes, which operators such as Resize read."""
+def _place_of(node: Node, stage: int) -> _Place:
+    tags = node.metadata_props
+    return _Place(stage, tags.get(DEVICE), tags.get(REGION), tags.get(PIECE))
+
+
+def _destinations_of(join: Node) -> dict[str, _Destination]:
+    """Maps the name of each input of a region's Concat to its place in the result."""
+    sizes = [int(size) for size in join.metadata_props[JOIN].split(",")]
+    axis = attribute(join, "axis", 0)
+    destinations = {}
+    start = 0
+    for value, size in zip(join.inputs, sizes, strict=True):
+        span = slice(start, start + size)
+        destinations[value.name] = _Destination(join.outputs[0].name, axis, sum(sizes), span)
+        start += size
+    return destinations
+
+
+def _value_info(name: str, value: Any) -> Any:
+    """Declares an input with dynamic sizes. Only a list of sizes, such as Resize reads, keeps its length."""
     first = value[0] if isinstance(value, list) else value
     kind = onnx.helper.np_dtype_to_tensor_dtype(first.dtype)
     if isinstance(value, list):
         return onnx.helper.make_tensor_sequence_value_info(name, kind, None)
-    return onnx.helper.make_tensor_value_info(
-        name, kind, value.shape if _list_length(value) else [None] * value.ndim
-    )
+    shape = value.shape if _list_length(value) else [None] * value.ndim
+    return onnx.helper.make_tensor_value_info(name, kind, shape)
 
 
 def _list_length(value: Any) -> int:
+    """Returns the length of an array that looks like a list of sizes, and 0 for anything else."""
     short = isinstance(value, np.ndarray) and value.ndim == 1 and value.size <= 8 and value.dtype == np.int64
     return len(value) if short else 0
 
 
 def _stages(graph: Any) -> dict[Node, int]:
-    """The earliest stage of each node: even for those that were not split, and odd for a region's."""
+    """Maps each node to its earliest stage, which is odd for a region's nodes and even for the others."""
     unit = {node: node.metadata_props.get(REGION, node) for node in graph}
     before: dict[Any, set[Any]] = defaultdict(set)
     for node in graph:
-        before[unit[node]] |= {unit[v.producer()] for v in reads(node) if v.producer() in unit} - {unit[node]}
+        sources = {unit[value.producer()] for value in reads(node) if value.producer() in unit}
+        before[unit[node]] |= sources - {unit[node]}
     stage: dict[Any, int] = {}
     for this in TopologicalSorter(before).static_order():
         latest = max((stage[other] for other in before[this]), default=0)
-        stage[this] = latest + 1 + latest % 2 if isinstance(this, str) else latest + latest % 2
+        even_stage = latest + latest % 2
+        is_region = isinstance(this, str)
+        stage[this] = even_stage + 1 if is_region else even_stage
     return {node: stage[unit[node]] for node in graph}

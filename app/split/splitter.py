@@ -22,6 +22,8 @@ from .runtime import Runner, provider_of
 
 @dataclass(frozen=True)
 class Summary:
+    """`split_file` returns this account of the model that it wrote."""
+
     devices: list[str]
     rates: list[float]
     shares: list[float]
@@ -35,50 +37,66 @@ class Summary:
 
 
 class Splitter:
+    """A splitter rewrites models under the `split` settings, with the rules in `operator_infos`."""
+
     def __init__(
         self, settings: Settings, operator_infos: Any, measurements: Callable[..., CostMeasurement]
     ) -> None:
-        self.settings, self._infos, self._measurements = settings.split, operator_infos, measurements
+        self.settings = settings.split
+        self._infos = operator_infos
+        self._measurements = measurements
 
     def split(self, proto: Any, shapes: Shapes) -> tuple[Any, Outcome, list[float]]:
-        """The split model, what became of its nodes, and the rates that were used."""
+        """Returns the split model, what became of its nodes, and the rates that were used.
+
+        It raises `SplitError` if the model can't be split, and `UnavailableError` if a device is absent.
+        """
         if any(entry.key == DEVICES for entry in proto.metadata_props):
             raise SplitError("the model is already split")
         for device in self.settings.device_names:
             provider_of(device)
-        model, rates = prepared(proto, shapes), self.settings.rates or [1.0] * len(self.settings.device_names)
+        model = prepared(proto, shapes)
+        rates = self.settings.rates or [1.0] * len(self.settings.device_names)
         if isinstance(rates, str):
-            rates = self._measured(proto, sample_feeds(proto, shapes))
-        return model, Rewrite(model, self.settings, rates, self._infos.or_none).run(), rates
+            rates = self._measure_rates(proto, sample_feeds(proto, shapes))
+        outcome = Rewrite(model, self.settings, rates, self._infos.or_none).run()
+        return model, outcome, rates
 
     def split_file(
         self, source: str | os.PathLike[str], target: str | os.PathLike[str], shapes: Shapes | None = None
     ) -> Summary:
-        """Write the split model, if it gives the original's answers on ONNX Runtime."""
-        source, target, shapes = Path(source), Path(target), shapes or {}
+        """Splits `source` for these input shapes, writes it to `target`, and returns a summary.
+
+        It raises `SplitError`, and writes nothing, unless ONNX Runtime gives the same answers for both.
+        """
+        source = Path(source)
+        target = Path(target)
+        shapes = shapes or {}
         proto = read_onnx(source)
         if target.exists() and any(map(target.samefile, _files_of(source))):
             raise SplitError(f"{target} is the input, which is never overwritten")
         model, outcome, rates = self.split(proto, shapes)
         result = ir.to_proto(model)
         difference = _largest_difference(proto, result, sample_feeds(proto, shapes))
+        draft = target.with_name(f"{target.name}.draft")
         with as_state_error(f"write {target}"):
-            write_file(draft := target.with_name(f"{target.name}.draft"), [result.SerializeToString()])
+            write_file(draft, [result.SerializeToString()])
             draft.replace(target)
         done = sum(outcome.work.values())
+        original_work = outcome.left_work + outcome.split_work
         return Summary(
             devices=self.settings.device_names,
             rates=rates,
             shares=[outcome.work[device] / (done or 1) for device in range(len(rates))],
             halo_overhead=done / outcome.split_work - 1 if done else 0.0,
-            unsplit_share=outcome.left_work / (outcome.left_work + outcome.split_work or 1),
+            unsplit_share=outcome.left_work / (original_work or 1),
             largest_difference=difference,
             split=outcome.split,
             left=outcome.left,
         )
 
-    def _measured(self, proto: Any, feeds: Mapping[str, Any]) -> list[float]:
-        """Runs of the whole model a second, on each device: the best of three."""
+    def _measure_rates(self, proto: Any, feeds: Mapping[str, Any]) -> list[float]:
+        """Returns how many times a second each device runs the whole model, from the best of three runs."""
 
         def seconds(runner: Runner) -> float:
             measurement = self._measurements("wall", CostContext("split"))
@@ -86,44 +104,51 @@ class Splitter:
             return measurement.total()
 
         devices = self.settings.device_names
-        rates = {
-            device: 1 / min(map(seconds, [Runner(proto, device)] * 3)) for device in dict.fromkeys(devices)
-        }
-        return [rates[device] / (devices.count(device)) for device in devices]
+        rates = {}
+        for device in dict.fromkeys(devices):
+            runner = Runner(proto, device)
+            rates[device] = 1 / min(seconds(runner) for _ in range(3))
+            del runner  # frees its memory before the next device loads the model
+        return [rates[device] / devices.count(device) for device in devices]
 
 
 def sample_feeds(proto: Any, shapes: Shapes) -> dict[str, Any]:
-    """Seeded inputs. A size that is not given is 1 for the batch, and 64 otherwise."""
-    rng, feeds = np.random.default_rng(0), {}
+    """Returns seeded inputs. A size that is not given is 1 for the batch, and 64 otherwise."""
+    rng = np.random.default_rng(0)
+    feeds = {}
     for name, tensor in inputs_of(proto).items():
-        shape = shapes.get(name) or [
-            size or (64 if axis else 1) for axis, size in enumerate(sizes_of(tensor))
-        ]
+        shape = shapes.get(name) or _sample_shape(tensor)
         if not tensor.elem_type or math.prod(shape) > 2**31:
             raise SplitError(
                 f"the input {name} should be a tensor of at most 2**31 values, to check the result with"
             )
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        values = (
-            rng.standard_normal(shape)
-            if dtype.kind == "f"
-            else rng.integers(256 if dtype.itemsize == 1 else 2, size=shape)
-        )
+        values: Any
+        if dtype.kind == "f":
+            values = rng.standard_normal(shape)
+        else:
+            limit = 256 if dtype.itemsize == 1 else 2
+            values = rng.integers(limit, size=shape)
         feeds[name] = np.asarray(values).astype(dtype)
     return feeds
 
 
+def _sample_shape(tensor: Any) -> list[int]:
+    shape = []
+    for axis, size in enumerate(sizes_of(tensor)):
+        default = 1 if axis == 0 else 64
+        shape.append(size or default)
+    return shape
+
+
 def _largest_difference(original: Any, result: Any, feeds: Mapping[str, Any]) -> float:
-    """Sums in another order round otherwise, so each output may differ by a small part of its range."""
-    kinds = {tensor.data_type for tensor in result.graph.initializer}
-    coarse = onnx.TensorProto.FLOAT16 in kinds or any(
-        "QuantizeLinear" in n.op_type for n in result.graph.node
-    )
+    """Runs both models, and raises `SplitError` if they differ by more than rounding explains."""
+    has_halves = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in result.graph.initializer)
+    is_quantised = any("QuantizeLinear" in node.op_type for node in result.graph.node)
+    expected_outputs = Runner(original).run(None, feeds)
+    actual_outputs = Runner(result).run(None, feeds)
     largest = 0.0
-    outputs = zip(
-        original.graph.output, *(Runner(proto).run(None, feeds) for proto in (original, result)), strict=True
-    )
-    for info, expected, actual in outputs:
+    for info, expected, actual in zip(original.graph.output, expected_outputs, actual_outputs, strict=True):
         if not isinstance(expected, np.ndarray) or expected.dtype.kind not in "biuf":
             continue
         if expected.shape != actual.shape:
@@ -131,11 +156,14 @@ def _largest_difference(original: Any, result: Any, feeds: Mapping[str, Any]) ->
                 f"the split model gives {info.name} the shape {actual.shape}, not {expected.shape}"
             )
         finite = np.isfinite(expected)
-        wanted, given = expected[finite].astype(float), actual[finite].astype(float)
-        difference, scale = np.abs(wanted - given).max(initial=0), np.abs(wanted).max(initial=1e-2)
-        allowed = (
-            scale * (2e-2 if coarse or expected.itemsize == 2 else 1e-3) if expected.dtype.kind == "f" else 1
-        )
+        wanted = expected[finite].astype(float)
+        difference = np.abs(wanted - actual[finite].astype(float)).max(initial=0)
+        if expected.dtype.kind == "f":
+            coarse = has_halves or is_quantised or expected.itemsize == 2
+            tolerance = 2e-2 if coarse else 1e-3
+            allowed = tolerance * np.abs(wanted).max(initial=1e-2)
+        else:
+            allowed = 1
         if not difference <= allowed:
             raise SplitError(
                 f"the split model's {info.name} is off by {difference:.3g}, so nothing was written"
@@ -145,8 +173,9 @@ def _largest_difference(original: Any, result: Any, feeds: Mapping[str, Any]) ->
 
 
 def _files_of(source: Path) -> Sequence[Path]:
+    """Returns the model's file and those that hold its external data."""
     tensors = onnx.load(source, format="protobuf", load_external_data=False).graph.initializer
-    return [
-        source,
-        *{source.parent / e.value for t in tensors for e in t.external_data if e.key == "location"},
-    ]
+    locations = {
+        entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"
+    }
+    return [source, *(source.parent / location for location in locations)]

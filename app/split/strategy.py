@@ -1,4 +1,4 @@
-"""Which operator, and how to share it out."""
+"""A key names a kind of operator, and a strategy says how to share it among devices."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ class SplitOpKey:
     depthwise: bool = False
 
     def __str__(self) -> str:
-        return f"{self.op_type}/{self.dtype}{'/depthwise' * self.depthwise}"
+        suffix = "/depthwise" if self.depthwise else ""
+        return f"{self.op_type}/{self.dtype}{suffix}"
 
 
 class Piece(NamedTuple):
@@ -30,7 +31,10 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class SplitStrategy:
-    """Each device's share is in proportion to its rate, and is run as `tiles` pieces in turn."""
+    """Each device's share is in proportion to its rate, and is run as `tiles` pieces in turn.
+
+    It raises `SplitError` unless it has a known mode, two or more positive rates and at least one tile.
+    """
 
     mode: Mode
     rates: tuple[float, ...]
@@ -46,16 +50,23 @@ class SplitStrategy:
             )
 
     def pieces(self, size: int) -> list[Piece]:
-        """`tiles` for each device. Some are empty if `size` is small, but no device idles that needn't."""
-        count, parts = len(self.rates), [rate / max(self.rates) for rate in self.rates]
+        """Cuts `range(size)` into `tiles` pieces for each device. Some are empty if `size` is small."""
+        pieces = []
+        for device, (start, stop) in enumerate(pairwise(self._boundaries(size))):
+            edges = [start + (stop - start) * tile // self.tiles for tile in range(self.tiles + 1)]
+            pieces += [Piece(device, range(low, high)) for low, high in pairwise(edges)]
+        return pieces
+
+    def _boundaries(self, size: int) -> list[int]:
+        """Returns 0, and then where each device's share ends. Every device gets work if there is enough."""
+        devices = len(self.rates)
+        if size < devices:
+            return [min(device, size) for device in range(devices + 1)]
+        parts = [rate / max(self.rates) for rate in self.rates]
         ends = [0]
-        for device, reached in enumerate(accumulate(parts), 1):
-            end = round(size * reached / sum(parts))
-            ends.append(
-                min(max(end, ends[-1] + 1), size - count + device) if size >= count else min(device, size)
-            )
-        return [
-            Piece(device, range(*(start + (stop - start) * t // self.tiles for t in (tile, tile + 1))))
-            for device, (start, stop) in enumerate(pairwise(ends))
-            for tile in range(self.tiles)
-        ]
+        for served, reached in enumerate(accumulate(parts), 1):
+            proportional = round(size * reached / sum(parts))
+            earliest = ends[-1] + 1
+            latest = size - (devices - served)
+            ends.append(min(max(proportional, earliest), latest))
+        return ends

@@ -26,16 +26,17 @@ class Convolution(Window):
         return [size_of(weight, axis) for axis in range(2, rank_of(weight))]
 
     def split_channels(self, build: "Builder", node: Node) -> tuple[Value, Value]:
-        groups, weight = attribute(node, "group", 1), node.inputs[self.weight]
-        filters, channels = size_of(weight, 0), size_of(weight, 1)
+        groups = attribute(node, "group", 1)
+        weight = node.inputs[self.weight]
+        filters = size_of(weight, 0)
+        channels = size_of(weight, 1)
 
         def with_filters(span: range, x: Value, group: int) -> Value:
-            inputs = [x] + [
-                build.take(value, 0, span)
-                if value and n in self.per_filter and count_of(value) > 1
-                else value
-                for n, value in enumerate(node.inputs[1:], 1)
-            ]
+            inputs = [x, *node.inputs[1:]]
+            for index in self.per_filter:
+                value = optional(node, index)
+                if value and count_of(value) > 1:
+                    inputs[index] = build.take(value, 0, span)
             return build.like(node, inputs, group=group)
 
         def with_groups(span: range) -> Value:
@@ -43,16 +44,21 @@ class Convolution(Window):
             return with_filters(_scaled(span, filters // groups), x, len(span))
 
         if groups > 1:
-            return node.outputs[0], build.join(self.shares(build, groups, with_groups), 1)
+            pieces = self.shares(build, groups, with_groups)
+            return node.outputs[0], build.join(pieces, 1)
         if self.strategy.mode == "out_channels":
             pieces = self.shares(build, filters, lambda span: with_filters(span, node.inputs[0], 1))
             return node.outputs[0], build.join(pieces, 1)
         return node.outputs[0], self.sum_of_parts(build, node, channels)
 
     def sum_of_parts(self, build: "Builder", node: Node, channels: int) -> Value:
+        """Gives each device some input channels, and returns the sum of their results."""
+
         def part(span: range) -> Value:
-            bias = None if span.start else optional(node, 2)
-            return build.like(node, [*(build.take(value, 1, span) for value in node.inputs[:2]), bias])
+            x = build.take(node.inputs[0], 1, span)
+            weight = build.take(node.inputs[1], 1, span)
+            bias = optional(node, 2) if span.start == 0 else None
+            return build.like(node, [x, weight, bias])
 
         return build.op("Sum", self.shares(build, channels, part))
 

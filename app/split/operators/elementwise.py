@@ -8,8 +8,13 @@ class Elementwise(OperatorInfo):
 
     def sliced_inputs(self, node: Node, axis: int) -> dict[int, int]:
         rank = rank_of(node.outputs[0])
-        axes = {index: axis - rank + rank_of(value) for index, value in enumerate(node.inputs) if value}
-        return {index: at for index, at in axes.items() if at >= 0 and size_of(node.inputs[index], at) > 1}
+        sliced = {}
+        for index, value in enumerate(node.inputs):
+            if value:
+                own_axis = axis - rank + rank_of(value)  # broadcasting lines up the last axes
+                if own_axis >= 0 and size_of(value, own_axis) > 1:
+                    sliced[index] = own_axis
+        return sliced
 
 
 class Concat(OperatorInfo):
@@ -29,8 +34,8 @@ class PerChannel(OperatorInfo):
             raise Unsplittable("it mixes values along the axis")
         if axis and not attribute(node, "spatial", 1):  # BatchNormalization before opset 9
             raise Unsplittable("it has statistics for each position on the axis")
-        quantised = node.op_type.endswith("uantizeLinear") and count_of(node.inputs[1]) > 1
-        if quantised and attribute(node, "axis", 1) % rank_of(node.outputs[0]) == axis:
+        has_many_scales = node.op_type.endswith("uantizeLinear") and count_of(node.inputs[1]) > 1
+        if has_many_scales and attribute(node, "axis", 1) % rank_of(node.outputs[0]) == axis:
             raise Unsplittable("it has a scale for each position on the axis")
         return {0: axis}
 

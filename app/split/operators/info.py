@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 Node = Any
 Value = Any
-"""As in `onnx_ir`."""
+"""These stand for the classes of `onnx_ir`, which is slow to import."""
 
 
 class Unsplittable(Exception):
@@ -19,17 +19,20 @@ class Unsplittable(Exception):
 
 
 class UnknownSize(Unsplittable):
-    pass
+    """The node stays as it is, because ONNX could not infer a size that its rule needs."""
 
 
 def size_of(value: Value, axis: int) -> int:
+    """Returns a value's size on an axis, or raises `UnknownSize`."""
     rank = rank_of(value)
-    if not (-rank <= axis < rank and isinstance(size := value.shape[axis], int)):
+    size = value.shape[axis] if -rank <= axis < rank else None
+    if not isinstance(size, int):
         raise UnknownSize(f"the size of {value.name} on axis {axis} is not known")
     return size
 
 
 def rank_of(value: Value) -> int:
+    """Returns the number of a value's axes, or raises `UnknownSize`."""
     if value.shape is None:
         raise UnknownSize(f"the shape of {value.name} is not known")
     return len(value.shape)
@@ -40,45 +43,48 @@ def attribute(node: Node, name: str, default: Any) -> Any:
 
 
 def optional(node: Node, index: int) -> Value:
+    """Returns the node's input at `index`, or None if it was left out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def count_of(value: Value) -> int:
-    """The number of its elements, taking any size that is not known for 1."""
+    """Returns the number of a value's elements. A size that is not known counts as 1."""
     return math.prod(size for size in value.shape or () if isinstance(size, int))
 
 
 class OperatorInfo:
-    """For an operator whose first input and output have the same samples and rows, such as an activation.
+    """This rule suits an operator whose first input and output have the same samples and rows.
 
-    Axis 0 is the batch, and axis 2 the height. A method raises `Unsplittable` before it builds anything.
+    Subclass it for any other. Axis 0 is the batch, and axis 2 the height. To leave a node whole, a
+    method raises `Unsplittable` before it builds anything.
     """
 
     def __init__(self, name: str, strategy: SplitStrategy) -> None:
-        self.name, self.strategy = name, strategy
+        self.name = name
+        self.strategy = strategy
 
     def work(self, node: Node) -> int:
-        """Its multiply-adds. An operator with none is split only as part of a region that has some."""
+        """Returns the node's multiply-adds. A node with none is split only in a region that has some."""
         return 0
 
     def sliced_inputs(self, node: Node, axis: int) -> dict[int, int]:
-        """The inputs that are cut when the output is cut on `axis`, and the axis of each."""
+        """Maps the index of each input that must be cut, when the output is cut on `axis`, to its axis."""
         return {0: axis}
 
     def reach(self, node: Node, axis: int, wanted: range) -> tuple[range, range]:
-        """The span of the output to compute, which holds `wanted`, and that of the inputs it reads."""
+        """Returns the span of the output to compute, which holds `wanted`, and the span of input it reads."""
         return wanted, wanted
 
     def piece(self, build: "Builder", node: Node, inputs: Sequence[Value], axis: int, span: range) -> Value:
-        """The operator on inputs that are already cut."""
+        """Builds the operator on inputs that are already cut, and returns `span` of its output."""
         return build.like(node, inputs)
 
     def split_channels(self, build: "Builder", node: Node) -> tuple[Value, Value]:
-        """For `in_channels` and `out_channels`: a value of the graph, and the one to put in its place."""
+        """Splits by `in_channels` or `out_channels`, and returns a value of the graph and its replacement."""
         raise Unsplittable(f"it has no channels to split by {self.strategy.mode}")
 
     def shares(self, build: "Builder", size: int, piece: Callable[[range], Value]) -> list[Value]:
-        """`piece` of each span of `size` channels, built on its device."""
+        """Shares out `size` channels, calls `piece` on each device for its span, and returns the results."""
         if size < 2:
             raise Unsplittable(f"it has only {size} channel to share out")
         values = []

@@ -19,8 +19,11 @@ class Linear(OperatorInfo):
     def sliced_inputs(self, node: Node, axis: int) -> dict[int, int]:
         if axis >= rank_of(node.outputs[0]) - 1:
             raise Unsplittable("the axis holds its channels")
-        by_row = (bias := optional(node, 2)) and rank_of(bias) == 2 and size_of(bias, 0) > 1
-        return {0: 1 if attribute(node, "transA", 0) else axis} | ({2: 0} if by_row else {})
+        sliced = {0: 1 if attribute(node, "transA", 0) else axis}
+        bias = optional(node, 2)
+        if bias and rank_of(bias) == 2 and size_of(bias, 0) > 1:
+            sliced[2] = 0
+        return sliced
 
     def split_channels(self, build: "Builder", node: Node) -> tuple[Value, Value]:
         x, weight = node.inputs[:2]
@@ -51,7 +54,8 @@ class Linear(OperatorInfo):
         return node.outputs[0], build.op("Sum", parts)
 
     def _summed_axes(self, node: Node) -> tuple[int, int]:
-        """The summed axis of each operand."""
+        """Returns the axis of each operand that the product sums over."""
         if rank_of(node.inputs[1]) != 2:
             raise Unsplittable("its second operand is not a matrix of weights")
-        return 0 if attribute(node, "transA", 0) else -1, attribute(node, "transB", 0)
+        x_axis = 0 if attribute(node, "transA", 0) else -1
+        return x_axis, attribute(node, "transB", 0)
