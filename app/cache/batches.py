@@ -9,7 +9,7 @@ from ..tensors.model import Array, as_model
 
 
 def checked_ids(ids: Any) -> Array:
-    """A copy as int64, in the shape that they came in."""
+    """Returns an int64 copy of the ids, in their shape. It raises `TensorError` if int64 can't hold them."""
     given = as_model({"ids": ids})["ids"]
     if given.size and given.dtype.kind not in "iu":
         raise TensorError(f"ids should be integers, not {given.dtype}")
@@ -19,7 +19,7 @@ def checked_ids(ids: Any) -> Array:
 
 
 def checked_gradients(gradients: Any, shape: tuple[int, ...]) -> Array:
-    """As contiguous float32 rows."""
+    """Returns the gradients as contiguous float32 rows. It raises `TensorError` unless they have `shape`."""
     given = as_model({"gradients": gradients})["gradients"]
     if given.shape != shape:
         raise TensorError(f"the gradients have shape {given.shape}, not {shape}")

@@ -1,4 +1,4 @@
-"""Which rows are on the device, and the swaps that keep the right ones there."""
+"""Tracks which rows are on the device, and swaps them with the store."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,27 +39,39 @@ class Cache:
         width: int,
         create: Callable[[Array], Array],
     ) -> None:
-        self.rows, self.statistics = device.allocate(capacity, width), Statistics()
-        self._device, self._store, self._width, self._create = device, store, width, create
+        self.rows = device.allocate(capacity, width)
+        self.statistics = Statistics()
+        self._device = device
+        self._store = store
         self._capacity = capacity
+        self._width = width
+        self._create = create
         self.clear()
 
     def clear(self) -> None:
-        self._index, self._ids = Index(self._capacity), np.zeros(self._capacity, np.int64)
-        self._stamps, self._uses = np.zeros(self._capacity, np.int64), np.zeros(self._capacity, np.uint8)
+        """Forgets every row, without writing any back."""
+        self._index = Index(self._capacity)
+        self._ids = np.zeros(self._capacity, np.int64)
+        self._stamps = np.zeros(self._capacity, np.int64)
+        self._uses = np.zeros(self._capacity, np.uint8)
         self.changed = np.zeros(self._capacity, bool)
-        self._hand = self._now = self._last_batch = 0
-        self._pulled: tuple[Array | None, Array] = None, self._ids[:0]
+        self._hand = 0
+        self._now = 0
+        self._last_batch = 0
+        self._pulled_ids: Array | None = None
+        self._pulled_slots: Array = self._ids[:0]
 
     def admit(self, ids: Array, *, pull: bool = False, ahead: bool = False) -> tuple[Array, Array]:
-        """Bring distinct ids in. Returns their slots, -1 for those that don't fit, and the rows of those.
+        """Brings distinct ids in. It returns their slots, with -1 for those that don't fit, and those rows.
 
-        Rows that are fetched `ahead` leave the last batch's where they are.
+        Rows that are fetched `ahead` never evict the last batch's.
         """
-        if not (pull or ahead) and ids is self._pulled[0]:  # a push after its pull, with nothing between
-            return self._pulled[1], self.load(ids[:0])
-        self._now, self._pulled = self._now + 1, (None, ids[:0])
-        self._last_batch = self._last_batch if ahead else self._now
+        if not (pull or ahead) and ids is self._pulled_ids:  # a push after its pull, with nothing between
+            return self._pulled_slots, self.load(ids[:0])
+        self._pulled_ids = None
+        self._now += 1
+        if not ahead:
+            self._last_batch = self._now
         slots = self._index.find(ids)
         absent = np.flatnonzero(slots < 0)
         rows = self.load(ids[absent])
@@ -68,20 +80,26 @@ class Cache:
             free = self._free(len(absent))
             entering = absent[: len(free)]
             self._device.scatter(self.rows, free, self._device.to_device(rows[: len(free)]))
-            self._ids[free], slots[entering], rows = ids[entering], free, rows[len(free) :]
+            self._ids[free] = ids[entering]
             self._index.put(ids[entering], free)
             self.statistics.swaps_in += len(free)
+            slots[entering] = free
+            rows = rows[len(free) :]
         if pull:
             self.statistics.hits += len(ids) - len(absent)
             self.statistics.misses += len(absent)
-            self._pulled = (None if len(rows) else ids), slots
+            if not len(rows):
+                self._pulled_ids = ids
+                self._pulled_slots = slots
         return slots, rows
 
     def load(self, ids: Array) -> Array:
-        """Rows from the store, or new ones."""
+        """Returns the ids' rows from the store, and creates those that it lacks."""
         rows = np.empty((len(ids), self._width), np.float32)
-        if len(ids) and len(new := self._store.read(ids, rows)):
-            rows[new] = self._create(ids[new])
+        if len(ids):
+            new = self._store.read(ids, rows)
+            if len(new):
+                rows[new] = self._create(ids[new])
         return rows
 
     def write_back(self, slots: Array, notes: Notes) -> None:
@@ -92,12 +110,11 @@ class Cache:
             self.statistics.swaps_out += len(slots)
 
     def _free(self, wanted: int) -> Array:
-        """Up to `wanted` empty slots. Until the cache is full, the hand is at the first unused one."""
-        used = self._index.count
-        slots, hand = loops.sweep(
-            self._stamps, self._uses, self._hand, self._last_batch or 1, self._now, wanted
-        )
-        victims = slots[self._capacity - used :]
+        """Empties and returns up to `wanted` slots. Until the cache is full, the unused ones come first."""
+        unused = self._capacity - self._index.count
+        keep_from = max(self._last_batch, 1)
+        slots, hand = loops.sweep(self._stamps, self._uses, self._hand, keep_from, self._now, wanted)
+        victims = slots[unused:]
         self.write_back(victims[self.changed[victims]], {})
         self._index.remove(self._ids[victims])
         self._hand = hand

@@ -19,30 +19,35 @@ _CHUNK = 1 << 18
 
 
 class Index:
+    """An index maps ids to positions. It gets its memory from `zeros`, which may map a file."""
+
     def __init__(self, expected: int = 0, zeros: Zeros = _IN_MEMORY) -> None:
-        self._table, self._zeros, self.count = zeros(_shape(expected)), zeros, 0
+        self.count = 0
+        self._zeros = zeros
+        self._table = zeros(_shape(expected))
 
     def find(self, ids: Array) -> Array:
-        """Each id's position, or -1."""
+        """Returns each id's position, or -1 if it has none."""
         return loops.find(self._table, SALT, ids)
 
     def reserve(self, more: int) -> None:
-        """Afterwards, putting so many ids allocates nothing."""
+        """Grows the table now, so that putting `more` ids allocates nothing."""
         if 2 * (self.count + more) > len(self._table):
             table = self._zeros(_shape(self.count + more))
             for start in range(0, len(self._table), _CHUNK):
-                loops.put(table, SALT, *_items(self._table[start : start + _CHUNK]))
+                ids, positions = _items(self._table[start : start + _CHUNK])
+                loops.put(table, SALT, ids, positions)
             self._table = table
 
     def put(self, ids: Array, positions: Array) -> Array:
-        """Returns each id's former position, or -1."""
+        """Sets each id's position, and returns its former one, or -1."""
         self.reserve(len(ids))
         former = loops.put(self._table, SALT, ids, positions)
         self.count += int(np.count_nonzero(former < 0))
         return former
 
     def remove(self, ids: Array) -> None:
-        """The ids are distinct, and in it."""
+        """Removes ids, which must be distinct and present."""
         loops.remove(self._table, SALT, ids)
         self.count -= len(ids)
 
@@ -56,4 +61,6 @@ def _items(table: Array) -> tuple[Array, Array]:
 
 
 def _shape(count: int) -> tuple[int, int]:
-    return 1 << (2 * count + 15).bit_length(), 2
+    """The number of rows is a power of two, and `count` ids fill less than half of them."""
+    rows = 1 << (2 * count + 15).bit_length()
+    return rows, 2

@@ -14,18 +14,22 @@ _LEVELS = 1 << 16
 
 
 class Initializer(Configurable, ABC):
+    """An initializer is a distribution, which a subclass gives by its quantiles."""
+
     @abstractmethod
     def quantiles(self, chances: Array) -> Array:
-        """The distribution's inverse CDF."""
+        """Returns the distribution's inverse CDF at each chance, which lies between 0 and 1."""
 
     def fill(self, key: int, ids: Array, rows: Array) -> None:
+        """Writes each id's first values into its row. The same key and id always give the same values."""
         from .loops import draw
 
         draw(self._levels, key, ids, rows)
 
     @cached_property
     def _levels(self) -> Array:
-        return self.quantiles((np.arange(_LEVELS) + 0.5) / _LEVELS).astype(np.float32)
+        chances = (np.arange(_LEVELS) + 0.5) / _LEVELS
+        return self.quantiles(chances).astype(np.float32)
 
 
 class Zeros(Initializer):
@@ -45,7 +49,8 @@ class Normal(Initializer):
     options: Options
 
     def quantiles(self, chances: Array) -> Array:
-        return np.array(list(map(NormalDist(self.options.mean, self.options.std).inv_cdf, chances.tolist())))
+        normal = NormalDist(self.options.mean, self.options.std)
+        return np.array([normal.inv_cdf(chance) for chance in chances.tolist()])
 
 
 class Uniform(Initializer):

@@ -12,11 +12,11 @@ MAX_USES = 7
 
 @compiled(inline="always")
 def mix(value: Any) -> Any:
-    """SplitMix64's finaliser."""
+    """Hashes an integer with SplitMix64's finaliser."""
     bits = np.uint64(value)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ bits >> np.uint64(31)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
 
 
 # A hash table is rows of (id, value + 1), with linear probing. Zero marks a free row.
@@ -24,12 +24,12 @@ def mix(value: Any) -> Any:
 
 @compiled(inline="always")
 def _home(table: Array, salt: int, key: Any) -> Any:
-    return np.int64(mix(key ^ salt)) & len(table) - 1
+    return np.int64(mix(key ^ salt)) & (len(table) - 1)
 
 
 @compiled()
 def _homes(table: Array, salt: int, ids: Array) -> Array:
-    """Each id's first row, and some spare ones to look ahead to. Hashing in a loop of its own vectorises."""
+    """Returns each id's first row, then spares to look ahead to. Hashing in a loop of its own vectorises."""
     homes = np.zeros(len(ids) + AHEAD, np.int64)
     for i in range(len(ids)):
         homes[i] = _home(table, salt, ids[i])
@@ -38,18 +38,21 @@ def _homes(table: Array, salt: int, ids: Array) -> Array:
 
 @compiled(inline="always")
 def _probe(table: Array, homes: Array, ids: Array, i: int) -> Any:
-    """The row that holds `ids[i]`, or else the free one where it belongs."""
-    later, row = table.ctypes.data + 16 * homes[i + AHEAD], homes[i]
+    """Returns the row that holds `ids[i]`, or else the free one where it belongs."""
+    later = table.ctypes.data + 16 * homes[i + AHEAD]
+    row = homes[i]
     fetch(later)
     fetch(later + 32)
     while (table[row, 1] != 0) & (table[row, 0] != ids[i]):
-        row = row + 1 & len(table) - 1
+        row = (row + 1) & (len(table) - 1)
     return row
 
 
 @compiled()
 def find(table: Array, salt: int, ids: Array) -> Array:
-    values, homes = np.empty(len(ids), np.int64), _homes(table, salt, ids)
+    """Returns each id's value, or -1."""
+    values = np.empty(len(ids), np.int64)
+    homes = _homes(table, salt, ids)
     for i in range(len(ids)):
         values[i] = table[_probe(table, homes, ids, i), 1] - 1
     return values
@@ -57,75 +60,96 @@ def find(table: Array, salt: int, ids: Array) -> Array:
 
 @compiled()
 def put(table: Array, salt: int, ids: Array, values: Array) -> Array:
-    """Returns the values that were there, or -1."""
-    former, homes = np.empty(len(ids), np.int64), _homes(table, salt, ids)
+    """Sets each id's value, and returns its former one, or -1."""
+    former = np.empty(len(ids), np.int64)
+    homes = _homes(table, salt, ids)
     for i in range(len(ids)):
         row = _probe(table, homes, ids, i)
-        former[i], table[row, 0], table[row, 1] = table[row, 1] - 1, ids[i], values[i] + 1
+        former[i] = table[row, 1] - 1
+        table[row, 0] = ids[i]
+        table[row, 1] = values[i] + 1
     return former
 
 
 @compiled()
 def remove(table: Array, salt: int, ids: Array) -> None:
     """Later entries move back into each gap, so that no tombstones build up."""
-    mask, homes = len(table) - 1, _homes(table, salt, ids)
+    mask = len(table) - 1
+    homes = _homes(table, salt, ids)
     for i in range(len(ids)):
         gap = _probe(table, homes, ids, i)
-        row = gap + 1 & mask
+        row = (gap + 1) & mask
         while table[row, 1]:
-            if row - _home(table, salt, table[row, 0]) & mask >= row - gap & mask:
-                table[gap, 0], table[gap, 1], gap = table[row, 0], table[row, 1], row
-            row = row + 1 & mask
+            home = _home(table, salt, table[row, 0])
+            if (row - home) & mask >= (row - gap) & mask:
+                table[gap, 0] = table[row, 0]
+                table[gap, 1] = table[row, 1]
+                gap = row
+            row = (row + 1) & mask
         table[gap, 1] = 0
 
 
 @compiled()
 def distinct(ids: Array, salt: int) -> tuple[Array, Array]:
-    """The distinct ids in order of appearance, and each id's place among them."""
+    """Returns the distinct ids in order of appearance, and each id's place among them."""
     size = 16
     while size < 4 * len(ids):
         size *= 2
-    table, count = np.full(size, len(ids), np.uint32), 0
-    unique, places = np.empty(len(ids) + 1, np.int64), _homes(table, salt, ids)[: len(ids)]
+    table = np.full(size, len(ids), np.uint32)
+    unique = np.empty(len(ids) + 1, np.int64)
+    places = _homes(table, salt, ids)[: len(ids)]
+    count = 0
     for i in range(len(ids)):
         # A free row points at the spare place, which always matches. So only a collision branches.
-        row, unique[len(ids)], unique[count] = np.uint64(places[i]), ids[i], ids[i]
-        while unique[table[row]] != ids[i]:
-            row = row + np.uint64(1) & np.uint64(size - 1)
-        table[row] = places[i] = min(table[row], count)
-        count += places[i] == count
+        key = ids[i]
+        row = np.uint64(places[i])
+        unique[len(ids)] = key
+        unique[count] = key
+        while unique[table[row]] != key:
+            row = (row + np.uint64(1)) & np.uint64(size - 1)
+        place = min(table[row], count)
+        table[row] = place
+        places[i] = place
+        count += place == count  # a branch here would often be mispredicted
     return unique[:count], places
 
 
 @compiled()
 def touch(slots: Array, stamps: Array, uses: Array, now: int, used: int) -> None:
+    """Stamps each slot that is not -1 with `now`, and adds `used` to its uses."""
     for i, slot in enumerate(slots):
         later = slots[min(i + AHEAD, len(slots) - 1)]
         fetch(stamps.ctypes.data + 8 * later)
         fetch(uses.ctypes.data + later)
         if slot >= 0:
-            stamps[slot], uses[slot] = now, min(uses[slot] + used, MAX_USES)
+            stamps[slot] = now
+            uses[slot] = min(uses[slot] + used, MAX_USES)
 
 
 @compiled()
 def sweep(stamps: Array, uses: Array, hand: int, keep_from: int, now: int, wanted: int) -> tuple[Array, int]:
-    """A clock whose hand takes one use from each row, and evicts those with none.
+    """Turns a clock's hand, which takes one use from each row and evicts those with none.
 
-    Rows stamped `keep_from` or later are passed over, so fewer than `wanted` may be found.
+    It returns the evicted slots and the hand's new place. Rows stamped `keep_from` or later are
+    passed over, so it may find fewer than `wanted`.
     """
-    victims, found, passed = np.empty(wanted, np.int64), 0, 0
+    victims = np.empty(wanted, np.int64)
+    found = 0
+    passed = 0
     while found < wanted and passed < len(stamps):
         passed = passed + 1 if stamps[hand] >= keep_from else 0
         if not passed and uses[hand]:
             uses[hand] -= 1
         elif not passed:
-            victims[found], stamps[hand], found = hand, now, found + 1
+            victims[found] = hand
+            stamps[hand] = now
+            found += 1
         hand = hand + 1 if hand + 1 < len(stamps) else 0
     return victims[:found], hand
 
 
 def row_addresses(rows: Array, positions: Array | None = None) -> Array:
-    """Where the rows of a contiguous float32 array start: all of them, or those at `positions`."""
+    """Returns the address of every row of a contiguous float32 array, or of those at `positions`."""
     return _row_addresses(rows, np.arange(len(rows)) if positions is None else positions)
 
 
@@ -137,19 +161,26 @@ def _row_addresses(rows: Array, positions: Array) -> Array:
 
 @compiled()
 def copy_rows(sources: Array, targets: Array, columns: int) -> None:
+    """Copies `columns` float32 values from each source address to its target address."""
     for i in range(len(sources)):
         later = min(i + AHEAD, len(sources) - 1)
         fetch_row(sources[later], columns)
         fetch_row(targets[later], columns)
-        values, copies = pointer(sources[i], np.float32(0), 0), pointer(targets[i], np.float32(0), 0)
+        values = pointer(sources[i], np.float32(0), 0)
+        copies = pointer(targets[i], np.float32(0), 0)
         for column in range(columns):
             copies[column] = values[column]
 
 
 @compiled()
 def sum_rows(gradients: Array, places: Array, sums: Array, limit: Any) -> bool:
-    """Places come in order of first appearance. False if a sum is not finite, or reaches `limit`."""
-    width, seen, bad = gradients.shape[1], 0, False
+    """Sums the gradients by place, and returns False if a sum is not finite or reaches `limit`.
+
+    The places must be numbered in order of first appearance.
+    """
+    width = gradients.shape[1]
+    seen = 0
+    bad = False
     for i in range(len(places)):
         values = pointer(gradients.ctypes.data, limit, i * width)
         totals = pointer(sums.ctypes.data, limit, places[i] * width)
@@ -170,9 +201,11 @@ def sum_rows(gradients: Array, places: Array, sums: Array, limit: Any) -> bool:
 def draw(levels: Array, key: int, ids: Array, rows: Array) -> None:
     """Each value is one of 65,536 levels, picked by a hash of the key, the id and the column."""
     for i in range(len(ids)):
-        stream, bits = mix(mix(ids[i]) ^ np.uint64(key)), np.uint64(0)
+        stream = mix(mix(ids[i]) ^ np.uint64(key))
+        bits = np.uint64(0)
         for column in range(rows.shape[1]):
             if column % 4 == 0:
                 stream += np.uint64(0x9E3779B97F4A7C15)
                 bits = mix(stream)
-            rows[i, column], bits = levels[np.uint16(bits)], bits >> np.uint64(16)
+            rows[i, column] = levels[np.uint16(bits)]
+            bits >>= np.uint64(16)

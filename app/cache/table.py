@@ -32,11 +32,15 @@ from .stores.write_behind import WriteBehind
 ROW_FORMAT = 1
 
 _LARGEST_GRADIENT = np.float32(1e15)  # squares of these can add up for a long time in float32
-_RECEIPTS = 64
+_MAX_RECEIPTS = 64
 
 
 class Table:
-    """Rows of float32 by int64 id. It opens when it is entered or first used, and is safe under threads."""
+    """A table holds a row of float32 for each int64 id, and is safe under threads.
+
+    It opens when it is entered or first used. Its methods raise `StateError` if it is closed or its
+    store fails.
+    """
 
     def __init__(
         self,
@@ -51,20 +55,23 @@ class Table:
     ) -> None:
         if name not in settings.tables:
             raise UnknownKindError(f"the settings have no table {name!r}. {suggest(name, settings.tables)}")
-        self.name, self.settings, self.dim = name, settings.tables[name], settings.tables[name].dim
-        self._device, self._state_dir = device, state_dir or settings.job.state_dir
-        chosen, spec = (
-            self.settings,
-            TensorSpec("float32", (self.dim,), name, device=device.name, layout="rows"),
-        )
+        chosen = settings.tables[name]
+        self.name = name
+        self.settings = chosen
+        self.dim = chosen.dim
+        self._device = device
+        self._state_dir = state_dir or settings.job.state_dir
+        spec = TensorSpec("float32", (self.dim,), name, device=device.name, layout="rows")
         self._kernel = optimizer_kernels(chosen.optimizer.kind, spec, options=chosen.optimizer)
         self._initializer = initializers(chosen.init.kind, options=chosen.init)
-        choice = chosen.store or StoreChoice(kind="disk" if self._state_dir else "memory")
-        store = row_stores(choice.kind, options=choice)
-        self._store = WriteBehind(store, max(chosen.capacity // 8, 1024)) if store.slow else store
+        store_choice = chosen.store or StoreChoice(kind="disk" if self._state_dir else "memory")
+        self._store = row_stores(store_choice.kind, options=store_choice)
+        if self._store.slow:
+            self._store = WriteBehind(self._store, max(chosen.capacity // 8, 1024))
         self._columns = self._kernel.columns(self.dim)
-        self._width = max(span.stop for span in self._columns.values())
-        self._key = int.from_bytes(hashlib.sha256(f"{settings.job.seed}/{name}".encode()).digest()[:7])
+        self._width = transfer.width_of(self._columns)
+        digest = hashlib.sha256(f"{settings.job.seed}/{name}".encode()).digest()
+        self._key = int.from_bytes(digest[:7])
         self._identity = {
             "format": ROW_FORMAT,
             "dim": self.dim,
@@ -72,11 +79,13 @@ class Table:
             "init": _described(chosen.init, self._initializer),
             "seed": [settings.job.seed, name],
         }
-        self._lock, self._helper = threading.RLock(), ThreadPoolExecutor(1, "kernelyard-prefetch")
+        self._lock = threading.RLock()
+        self._prefetcher = ThreadPoolExecutor(1, "kernelyard-prefetch")
         self._cache: Cache | None = None
         self._notes: dict[str, bytes] = {}
         self._last_batch: tuple[Array, ...] = ()
-        self._sums, self._closed = np.empty((0, self.dim), np.float32), False
+        self._sums = np.empty((0, self.dim), np.float32)
+        self._closed = False
 
     def __enter__(self) -> Self:
         with self._opened():
@@ -86,34 +95,44 @@ class Table:
         self.close()
 
     def close(self, flush: bool = True) -> None:
-        """Flush, and let another writer in. If the flush fails the table stays open, with all its rows."""
+        """Flushes, and lets another writer in. If the flush fails, the table stays open with all its rows."""
         with self._lock:
             if self._cache and not self._closed:
                 if flush:
                     self.flush()
                 self._store.close()
             self._closed = True
-        self._helper.shutdown(cancel_futures=True)
+        self._prefetcher.shutdown(cancel_futures=True)
 
     @property
     def statistics(self) -> Statistics:
         return replace(self._cache.statistics) if self._cache else Statistics()
 
     def pull(self, ids: Any) -> Array:
-        """A copy of each id's row, in the shape of `ids` plus `dim`."""
+        """Returns a copy of each id's row, in the shape of `ids` plus `dim`.
+
+        It raises `TensorError` if the ids are not integers that int64 can hold.
+        """
         ids = checked_ids(ids)
         with self._opened() as cache:
             unique, places = self._distinct(ids)
-            slots, spare = cache.admit(unique, pull=True)
-            rows = self._device.to_host(self._device.gather(cache.rows, slots.clip(0)[places], self.dim))
-        if len(spare):
+            slots, uncached = cache.admit(unique, pull=True)
+            block = self._device.gather(cache.rows, slots.clip(0)[places], self.dim)
+            rows = self._device.to_host(block)
+        if len(uncached):
             outside = (slots < 0)[places]
-            rows[outside] = spare[(np.cumsum(slots < 0) - 1)[places[outside]], : self.dim]
+            uncached_places = np.cumsum(slots < 0) - 1
+            rows[outside] = uncached[uncached_places[places[outside]], : self.dim]
         return rows.reshape(*ids.shape, self.dim)
 
     def push(self, ids: Any, gradients: Any) -> None:
-        """Sum the gradients of repeated ids, and take one optimizer step on each row."""
-        ids, device = checked_ids(ids), self._device
+        """Sums the gradients of repeated ids, and takes one optimizer step on each row.
+
+        It raises `TensorError`, and changes nothing, if the gradients don't have the shape of `ids`
+        plus `dim`, or if a sum is not finite or is above 1e15.
+        """
+        device = self._device
+        ids = checked_ids(ids)
         gradients = checked_gradients(gradients, (*ids.shape, self.dim))
         with self._opened() as cache:
             unique, places = self._distinct(ids)
@@ -121,38 +140,42 @@ class Table:
                 self._sums = np.empty((ids.size, self.dim), np.float32)
             sums = self._sums[: len(unique)]
             if not loops.sum_rows(gradients, places, sums, _LARGEST_GRADIENT):
-                culprit = unique[np.argmin((np.abs(sums) < _LARGEST_GRADIENT).all(axis=1))]
+                acceptable = (np.abs(sums) < _LARGEST_GRADIENT).all(axis=1)
+                culprit = unique[np.argmin(acceptable)]
                 raise TensorError(f"the gradient of id {culprit} is not finite, or is above 1e15")
             self._store.make_room()
-            slots, spare = cache.admit(unique)
-            if len(spare):
-                outside, block = slots < 0, device.to_device(spare)
-                self._kernel.step_rows(block, np.arange(len(spare)), device.to_device(sums[outside]))
+            slots, uncached = cache.admit(unique)
+            if len(uncached):
+                outside = slots < 0
+                block = device.to_device(uncached)
+                self._kernel.step_rows(block, np.arange(len(uncached)), device.to_device(sums[outside]))
                 self._store.write(unique[outside], device.to_host(block), {})
-                slots, sums = slots[~outside], sums[~outside]
+                slots = slots[~outside]
+                sums = sums[~outside]
             cache.changed[slots] = True
             self._kernel.step_rows(cache.rows, slots, device.to_device(sums))
 
     def push_once(self, sender: str, receipt: str, ids: Any, gradients: Any, flush: bool) -> None:
-        """Push, unless the receipt is among the sender's last few. Receipts are stored with the rows."""
+        """Pushes, unless the receipt is among the sender's last few. Receipts are stored with the rows."""
         name = f"receipts:{hashlib.sha256(sender.encode()).hexdigest()}"
         with self._opened():
             receipts = json.loads(self._notes.get(name) or self._store.note(name) or b"[]")
             if receipt not in receipts:
                 self.push(ids, gradients)
-                self._notes[name] = json.dumps([receipt, *receipts][:_RECEIPTS]).encode()
+                self._notes[name] = json.dumps([receipt, *receipts][:_MAX_RECEIPTS]).encode()
             if flush:
                 self.flush()
 
     def prefetch(self, ids: Any) -> Future[None]:
-        """Start to bring in the rows of the next batch. A failure shows when that batch is pulled."""
+        """Starts to bring in the rows of the next batch. A failure shows when that batch is pulled."""
 
         def fetch(ids: Array) -> None:
             with self._opened() as cache:
-                cache.admit(loops.distinct(ids.reshape(-1), SALT)[0], ahead=True)
+                unique, _ = loops.distinct(ids.reshape(-1), SALT)
+                cache.admit(unique, ahead=True)
 
         with self._opened():
-            return self._helper.submit(fetch, checked_ids(ids))
+            return self._prefetcher.submit(fetch, checked_ids(ids))
 
     def flush(self) -> None:
         """Once this returns, every change so far survives a kill."""
@@ -162,7 +185,7 @@ class Table:
             self._store.flush()
 
     def export_to(self, path: str | PathLike[str], only_unsaved: bool = False) -> None:
-        """Write every row that was ever changed to a safetensors file, by rising id, with its state.
+        """Writes every row that was ever changed to a safetensors file, by rising id, with its state.
 
         `only_unsaved` writes just those that the store has not taken, and works while it is down.
         """
@@ -172,17 +195,20 @@ class Table:
             transfer.export_rows(Path(path), np.sort(ids), self._columns, cache.load)
 
     def import_from(self, path: str | PathLike[str]) -> None:
-        """Overwrite rows from a file with `weight`, and optionally `ids` and state. It is checked first."""
+        """Overwrites rows from a file with `weight`, and optionally `ids` and the optimizer's state.
+
+        It checks the whole file first, and raises `TensorError` if that doesn't fit the table.
+        """
         with self._opened() as cache:
-            if absent := set(self._kernel.kernel.holds_weight) - {
-                spec.name for spec in read_specs(Path(path))
-            }:
+            present = {spec.name for spec in read_specs(Path(path))}
+            absent = set(self._kernel.kernel.holds_weight) - present
+            if absent:
                 kind = self.settings.optimizer.kind
                 raise TensorError(
                     f"{kind} works out weights from its state, and {path} has no {', '.join(absent)}"
                 )
             for _ in transfer.read_rows(Path(path), self._columns):
-                pass
+                pass  # reading checks every batch
             self.flush()
             cache.clear()
             for ids, rows in transfer.read_rows(Path(path), self._columns):
@@ -197,24 +223,30 @@ class Table:
             self._cache = self._cache or self._open()
             yield self._cache
 
-    def _open(self) -> Cache:
-        probe = self._device.to_device(np.zeros((1, self._width), np.float32))
-        self._kernel.step_rows(
-            probe, np.arange(1), self._device.to_device(np.zeros((1, self.dim), np.float32))
-        )
-        if not np.isfinite(self._device.to_host(probe)).all():
+    def _check_optimizer(self) -> None:
+        row = self._device.to_device(np.zeros((1, self._width), np.float32))
+        gradient = self._device.to_device(np.zeros((1, self.dim), np.float32))
+        self._kernel.step_rows(row, np.arange(1), gradient)
+        if not np.isfinite(self._device.to_host(row)).all():
             raise StateError(
                 f"{self.settings.optimizer} would make NaN of a zero gradient. Give it an eps above 0"
             )
+
+    def _check_identity(self, stored: dict[str, Any]) -> None:
+        for what, value in stored.items():
+            if value != self._identity.get(what):
+                raise StateError(
+                    f"the store of table {self.name} was made with {what} {value}, "
+                    f"not {self._identity.get(what)}. Give the table those settings, or another store"
+                )
+
+    def _open(self) -> Cache:
+        self._check_optimizer()
         with ExitStack() as undo:
             self._store.open(self.name, self._width, self._state_dir)
             undo.callback(self._store.close)
             stored = json.loads(self._store.note("identity") or b"{}")
-            for what in (what for what in stored if stored[what] != self._identity.get(what)):
-                raise StateError(
-                    f"the store of table {self.name} was made with {what} {stored[what]}, "
-                    f"not {self._identity.get(what)}. Give the table those settings, or another store"
-                )
+            self._check_identity(stored)
             try:
                 cache = Cache(self._device, self._store, self.settings.capacity, self._width, self._create)
             except MemoryError as error:
@@ -231,7 +263,7 @@ class Table:
         return rows
 
     def _distinct(self, ids: Array) -> tuple[Array, ...]:
-        """A push usually has the ids of the pull before it."""
+        """Returns the distinct ids and each id's place. It remembers them, since a push usually follows."""
         if not (self._last_batch and np.array_equal(self._last_batch[0], ids)):
             self._last_batch = ids, *loops.distinct(ids.reshape(-1), SALT)
         return self._last_batch[1:]

@@ -10,30 +10,33 @@ Block = Any
 
 
 class CacheDevice(ABC):
-    """Holds float32 rows. It is built with its full name, such as `cuda:1`, and raises if that is absent."""
+    """A device holds float32 rows.
+
+    It is built with its full name, such as `cuda:1`, and raises `UnavailableError` if that is absent.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @abstractmethod
     def allocate(self, rows: int, width: int) -> Block:
-        """Rows whose values are undefined."""
+        """Returns a block of `rows` by `width`, whose values are undefined."""
 
     @abstractmethod
     def to_device(self, host: Array) -> Block:
-        """The block may share the array's memory."""
+        """Returns the array as a block, which may share the array's memory."""
 
     @abstractmethod
     def to_host(self, block: Block) -> Array:
-        """The array may share the block's memory."""
+        """Returns the block as an array, which may share the block's memory."""
 
     @abstractmethod
     def gather(self, rows: Block, slots: Array, columns: int) -> Block:
-        """Swap out: a new block with the first `columns` of the rows at `slots`."""
+        """Returns a new block with the first `columns` of the rows at `slots`."""
 
     @abstractmethod
     def scatter(self, rows: Block, slots: Array, values: Block) -> None:
-        """Swap in: overwrite the rows at `slots`, which are distinct."""
+        """Overwrites the rows at `slots`, which are distinct, with `values`."""
 
     def synchronize(self) -> None:  # noqa: B027
-        """Wait for all that was asked of it."""
+        """Waits until the device has finished all its work."""

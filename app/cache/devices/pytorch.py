@@ -33,7 +33,8 @@ class TorchDevice(CacheDevice):
     def to_device(self, host: Array) -> Block:
         source = self._torch.from_numpy(np.require(host, requirements=["C", "W"]))
         staged = self._torch.empty_like(source, pin_memory=self._pinned).copy_(source)
-        working, copied = self._backend.current_stream(self._device), self._backend.Event()
+        working = self._backend.current_stream(self._device)
+        copied = self._backend.Event()
         with self._backend.stream(self._copying):
             block = staged.to(self._device, non_blocking=True)
             copied.record(self._copying)
@@ -47,7 +48,8 @@ class TorchDevice(CacheDevice):
         self._copying.wait_stream(self._backend.current_stream(self._device))
         with self._backend.stream(self._copying):
             staged.copy_(block, non_blocking=True)
-            (copied := self._backend.Event()).record(self._copying)
+            copied = self._backend.Event()
+            copied.record(self._copying)
         copied.synchronize()
         host: Array = staged.numpy()
         return host

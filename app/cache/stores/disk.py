@@ -30,11 +30,12 @@ class DiskStore(RowStore):
         from .catalogue import Catalogue
         from .segments import Segments
 
-        if not (folder := self.options.path or (state_dir and state_dir / "tables" / table)):
+        folder = self.options.path or (state_dir and state_dir / "tables" / table)
+        if not folder:
             raise StateError(f"the disk store of table {table} needs a `path`, or a job.state_dir")
         self._folder = folder
         self._unsettled: tuple[list[Extent], list[int], Notes] | None = None
-        with self._explained("open"), ExitStack() as stack:
+        with self._translate_errors("open"), ExitStack() as stack:
             stack.enter_context(only_writer(folder, "table"))
             self._catalogue = Catalogue(folder, width)
             stack.callback(self._catalogue.close)
@@ -50,15 +51,16 @@ class DiskStore(RowStore):
         return self._segments.read(ids, rows)
 
     def write(self, ids: Array, rows: Array, notes: Notes) -> None:
-        with self._explained("write"):
+        with self._translate_errors("write"):
             self._settle()
             while emptied := self._segments.to_clean(len(ids)):
                 extents = [self._catalogue.extent(segment) for segment in emptied]
-                self._append(*self._segments.survivors(extents), {}, emptied)
+                live_ids, live_rows = self._segments.survivors(extents)
+                self._append(live_ids, live_rows, {}, emptied)
             self._append(ids, rows, notes, [])
 
     def note(self, name: str) -> bytes | None:
-        with self._explained("read"):
+        with self._translate_errors("read"):
             return self._catalogue.note(name)
 
     def ids(self) -> Array:
@@ -68,11 +70,12 @@ class DiskStore(RowStore):
         self._resources.close()
 
     def _append(self, ids: Array, rows: Array, notes: Notes, emptied: list[int]) -> None:
-        self._unsettled = self._segments.write(ids, rows), emptied, dict(notes)
+        extents = self._segments.write(ids, rows)
+        self._unsettled = extents, emptied, dict(notes)
         self._settle()
 
     def _settle(self) -> None:
-        """Make the last write count. If this is interrupted, it is done again before the next."""
+        """Makes the last write count. If this is interrupted, it is done again before the next."""
         if self._unsettled:
             extents, emptied, notes = self._unsettled
             self._catalogue.commit(extents, emptied, notes)
@@ -81,7 +84,7 @@ class DiskStore(RowStore):
             self._segments.release(emptied)
             self._unsettled = None
 
-    def _explained(self, action: str) -> AbstractContextManager[None]:
+    def _translate_errors(self, action: str) -> AbstractContextManager[None]:
         import lmdb
 
         return as_state_error(f"{action} the table in {self._folder}", lmdb.Error)

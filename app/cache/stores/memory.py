@@ -12,17 +12,21 @@ class MemoryStore(RowStore):
     slow = False
 
     def open(self, table: str, width: int, state_dir: Path | None) -> None:
-        self.width, self._blocks = width, [np.empty((0, width), np.float32)]
+        self.width = width
+        self._blocks = [np.empty((0, width), np.float32)]
         self.clear()
 
     def clear(self) -> None:
-        """It keeps room for about as many rows again, since fresh memory is slow to touch."""
+        """Forgets everything, but keeps room for as many rows again, since fresh memory is slow to touch."""
         from ..index import Index
 
         # Rows never move, so the index holds their addresses, and growing copies nothing.
-        self.index, self.notes = Index(), dict[str, bytes]()
-        self._unused = self._blocks[0] if len(self._blocks) == 1 else self._block(sum(map(len, self._blocks)))
-        self._blocks = [self._unused]
+        self.index = Index()
+        self.notes: dict[str, bytes] = {}
+        if len(self._blocks) > 1:
+            room = sum(map(len, self._blocks))
+            self._blocks = [self._block(room)]
+        self._unused = self._blocks[0]
 
     def read(self, ids: Array, rows: Array) -> Array:
         from ..loops import copy_rows, row_addresses
@@ -40,7 +44,8 @@ class MemoryStore(RowStore):
         if len(new) > len(self._unused):
             self._unused = self._block(max(len(new), self.index.count // 2))
             self._blocks.append(self._unused)
-        addresses[new], self._unused = row_addresses(self._unused[: len(new)]), self._unused[len(new) :]
+        addresses[new] = row_addresses(self._unused[: len(new)])
+        self._unused = self._unused[len(new) :]
         copy_rows(row_addresses(rows), addresses, self.width)
         self.index.put(ids[new], addresses[new])
         self.notes |= notes

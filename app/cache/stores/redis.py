@@ -40,18 +40,22 @@ class RedisStore(RowStore):
             TypeError,
             ValueError,
         )
-        self._prefix, self._token = f"{self.options.prefix}:{table}:".encode(), secrets.token_bytes(16)
-        patience = {"socket_timeout": 60, "socket_connect_timeout": 10}
-        with self._explained("open"):
-            self._redis: Any = redis.Redis.from_url(self.options.url, **patience)
-            about, self._get, self._set = self._redis.info(), self._redis.mget, self._redis.mset
-            if about.get("maxmemory") and about["maxmemory_policy"] != "noeviction":
+        self._prefix = f"{self.options.prefix}:{table}:".encode()
+        self._token = secrets.token_bytes(16)
+        timeouts = {"socket_timeout": 60, "socket_connect_timeout": 10}
+        with self._translate_errors("open"):
+            self._redis: Any = redis.Redis.from_url(self.options.url, **timeouts)
+            self._get = self._redis.mget
+            self._set = self._redis.mset
+            server = self._redis.info()
+            if server.get("maxmemory") and server["maxmemory_policy"] != "noeviction":
                 raise ValueError("it drops keys when it is full. Set its maxmemory-policy to noeviction")
-            if about.get("cluster_enabled"):
+            if server.get("cluster_enabled"):
                 self._redis.close()
-                self._redis = redis.RedisCluster.from_url(self.options.url, **patience)
-                self._get, self._set = self._redis.mget_nonatomic, self._redis.mset_nonatomic
-            if not self._lease(nx=True):
+                self._redis = redis.RedisCluster.from_url(self.options.url, **timeouts)
+                self._get = self._redis.mget_nonatomic
+                self._set = self._redis.mset_nonatomic
+            if not self._lease(only_if_free=True):
                 raise ValueError(f"it has another writer, or had one in the last {self.options.lease:g}s")
             self._redis.set(self._prefix + b"writer", self._token)
         self._closed = threading.Event()
@@ -59,27 +63,26 @@ class RedisStore(RowStore):
         self._renewer.start()
 
     def read(self, ids: Array, rows: Array) -> Array:
-        with self._explained("read"):
+        with self._translate_errors("read"):
             values: Any = self._get(self._keys(ids))
             self._check_writer()  # a server that came back empty must not pass for one with new rows
         return fill_found(rows, np.arange(len(ids)), values)
 
     def write(self, ids: Array, rows: Array, notes: Notes) -> None:
         values = dict(zip(self._keys(ids), map(np.ndarray.tobytes, rows), strict=True))
-        with self._explained("write"):
+        values |= {self._note_key(name): note for name, note in notes.items()}
+        with self._translate_errors("write"):
             self._check_writer()
             self._lease()
-            self._set(
-                values | {self._prefix + b"note:" + name.encode(): note for name, note in notes.items()}
-            )
+            self._set(values)
 
     def note(self, name: str) -> bytes | None:
-        with self._explained("read"):
-            note: bytes | None = self._redis.get(self._prefix + b"note:" + name.encode())
+        with self._translate_errors("read"):
+            note: bytes | None = self._redis.get(self._note_key(name))
             return note
 
     def ids(self) -> Array:
-        with self._explained("read"):
+        with self._translate_errors("read"):
             self._check_writer()
             keys = self._redis.scan_iter(self._prefix + b"row:*", count=10_000)
             return np.unique(np.fromiter((int(key.rpartition(b":")[2]) for key in keys), np.int64))
@@ -93,12 +96,15 @@ class RedisStore(RowStore):
         self._redis.close()
 
     def _keys(self, ids: Array) -> list[bytes]:
-        return list(map((self._prefix + b"row:%d").__mod__, ids.tolist()))
+        pattern = self._prefix + b"row:%d"
+        return [pattern % row_id for row_id in ids.tolist()]
 
-    def _lease(self, nx: bool = False) -> Any:
-        return self._redis.set(
-            self._prefix + b"lease", self._token, px=round(self.options.lease * 1000), nx=nx
-        )
+    def _note_key(self, name: str) -> bytes:
+        return self._prefix + b"note:" + name.encode()
+
+    def _lease(self, only_if_free: bool = False) -> Any:
+        milliseconds = round(self.options.lease * 1000)
+        return self._redis.set(self._prefix + b"lease", self._token, px=milliseconds, nx=only_if_free)
 
     def _check_writer(self) -> None:
         if self._redis.get(self._prefix + b"writer") != self._token:
@@ -111,9 +117,10 @@ class RedisStore(RowStore):
                 self._lease()
 
     @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def _translate_errors(self, action: str) -> Iterator[None]:
         try:
             yield
         except self._errors as error:
-            table, place = self._prefix.decode().rstrip(":"), masked("url", self.options.url)
+            table = self._prefix.decode().rstrip(":")
+            place = masked("url", self.options.url)
             raise StateError(f"can't {action} the table {table} at {place}: {str(error)[:300]}") from error

@@ -16,12 +16,13 @@ from ...tensors.model import Array
 from ..index import Index
 from ..loops import copy_rows, row_addresses
 
-_SEGMENT_BYTES, _SEGMENT_ROWS = 1 << 20, 4096
+_MAX_SEGMENT_BYTES = 1 << 20
+_MAX_SEGMENT_ROWS = 4096
 _CLEANED_TOGETHER = 16
 
 
 class Extent(NamedTuple):
-    """Rows that lie together in one segment, from its row `start`."""
+    """The rows of these ids lie together in one segment, from its row `start`."""
 
     segment: int
     start: int
@@ -37,13 +38,19 @@ class Segments:
     def __init__(self, path: Path, width: int, max_bytes: int) -> None:
         path.touch()
         sync_folder(path.parent)
-        self._path, self._width = path, width
-        self._span = min(max(_SEGMENT_BYTES // (4 * width), 1), _SEGMENT_ROWS)
-        self._most = max(max_bytes // (4 * width * self._span), 4)
-        self.index, self._lock = Index(0, partial(_zeros_on_disk, path.parent)), threading.Lock()
+        self._path = path
+        self._width = width
+        self._row_bytes = 4 * width
+        self._segment_rows = min(max(_MAX_SEGMENT_BYTES // self._row_bytes, 1), _MAX_SEGMENT_ROWS)
+        segment_bytes = self._row_bytes * self._segment_rows
+        self._max_segments = max(max_bytes // segment_bytes, 4)
+        self.index = Index(0, partial(_zeros_on_disk, path.parent))
+        self._lock = threading.Lock()
         self._rows: Array = np.empty((0, width), np.float32)
-        self._filled, self._live, self._newest = np.zeros(0, np.int64), np.zeros(0, np.int64), -1
-        self._extend(path.stat().st_size // (4 * width * self._span))
+        self._filled = np.zeros(0, np.int64)  # how many rows each segment holds
+        self._live = np.zeros(0, np.int64)  # how many of those have no later copy
+        self._newest = -1
+        self._extend(path.stat().st_size // segment_bytes)
 
     def read(self, ids: Array, rows: Array) -> Array:
         with self._lock:
@@ -53,14 +60,17 @@ class Segments:
         return np.flatnonzero(positions < 0)
 
     def write(self, ids: Array, rows: Array) -> list[Extent]:
-        """Sync the rows to places that hold nothing, and say where."""
-        extents, done, open_segments = [], 0, self._open_segments()
+        """Writes and syncs the rows to places that hold nothing, and returns those places."""
+        extents = []
+        done = 0
+        open_segments = self._open_segments()
         with self._path.open("r+b") as file:
             while done < len(ids):
                 segment = next(open_segments)
                 start = int(self._filled[segment])
-                part = slice(done, done := done + self._span - start)
-                file.seek(4 * self._width * (segment * self._span + start))
+                part = slice(done, done + self._segment_rows - start)
+                done = part.stop
+                file.seek(self._row_bytes * (segment * self._segment_rows + start))
                 file.write(rows[part].data)
                 extents.append(Extent(segment, start, ids[part]))
             file.flush()
@@ -70,29 +80,32 @@ class Segments:
         return extents
 
     def record(self, extent: Extent) -> None:
-        """These are now the latest copies of their rows."""
+        """Makes an extent's rows the latest copies."""
         if extent.segment >= len(self._filled):
             raise OSError(f"{self._path} is cut short")
         with self._lock:
             former = self.index.put(extent.ids, self._positions(extent))
-        np.subtract.at(self._live, former[former >= 0] // self._span, 1)
+        np.subtract.at(self._live, former[former >= 0] // self._segment_rows, 1)
         self._live[extent.segment] += len(extent.ids)
-        self._filled[extent.segment], self._newest = extent.start + len(extent.ids), extent.segment
+        self._filled[extent.segment] = extent.start + len(extent.ids)
+        self._newest = extent.segment
 
     def to_clean(self, coming: int) -> list[int]:
-        """The emptiest segments, once old copies take more room than the rows do, or room is short."""
-        free = self._most - (used := np.count_nonzero(self._filled))
-        roomy = free > self._most // 4 + coming // self._span
-        if roomy and used <= 2 * self.index.count // self._span + _CLEANED_TOGETHER:
+        """Returns the emptiest segments, once old copies take more room than the rows, or room is short."""
+        used = np.count_nonzero(self._filled)
+        free = self._max_segments - used
+        roomy = free > self._max_segments // 4 + coming // self._segment_rows
+        if roomy and used <= 2 * self.index.count // self._segment_rows + _CLEANED_TOGETHER:
             return []
-        wasteful = np.flatnonzero((self._filled > 0) & (self._live < 0.9 * self._span))
+        wasteful = np.flatnonzero((self._filled > 0) & (self._live < 0.9 * self._segment_rows))
         chosen = wasteful[wasteful != self._newest]
         chosen = chosen[np.argsort(self._live[chosen])[:_CLEANED_TOGETHER]]
-        segments: list[int] = chosen[np.cumsum(self._live[chosen]) <= free * self._span].tolist()
+        survivors_fit = np.cumsum(self._live[chosen]) <= free * self._segment_rows
+        segments: list[int] = chosen[survivors_fit].tolist()
         return segments
 
     def survivors(self, extents: list[Extent]) -> tuple[Array, Array]:
-        """The ids and rows of these extents that have no later copy."""
+        """Returns the ids and rows of these extents that have no later copy."""
         ids = np.concatenate([extent.ids for extent in extents])
         positions = np.concatenate([self._positions(extent) for extent in extents])
         latest = self.index.find(ids) == positions
@@ -105,29 +118,30 @@ class Segments:
         del self._rows, self.index  # which unmaps them
 
     def _positions(self, extent: Extent) -> Array:
-        return extent.segment * self._span + extent.start + np.arange(len(extent.ids))
+        return extent.segment * self._segment_rows + extent.start + np.arange(len(extent.ids))
 
     def _open_segments(self) -> Iterator[int]:
-        if self._newest >= 0 and self._filled[self._newest] < self._span:
+        if self._newest >= 0 and self._filled[self._newest] < self._segment_rows:
             yield self._newest
         unused: list[int] = np.flatnonzero(self._filled == 0).tolist()
-        for segment in itertools.chain(unused, range(len(self._filled), self._most)):
+        for segment in itertools.chain(unused, range(len(self._filled), self._max_segments)):
             if segment >= len(self._filled):
-                self._extend(min(segment + segment // 2 + 1, self._most))
+                self._extend(min(segment + segment // 2 + 1, self._max_segments))
             yield segment
         raise OSError("it is full. Its store needs a larger max_size")
 
     def _extend(self, count: int) -> None:
         """The file is sparse, so segments take no room until they are written."""
         if more := count - len(self._filled):
-            rows = np.memmap(self._path, np.float32, "r+", shape=(count * self._span, self._width))
+            rows = np.memmap(self._path, np.float32, "r+", shape=(count * self._segment_rows, self._width))
             with self._lock:  # the old mapping ends here, and a reader may be inside it
                 self._rows = np.asarray(rows)
-            self._filled, self._live = np.pad(self._filled, (0, more)), np.pad(self._live, (0, more))
+            self._filled = np.pad(self._filled, (0, more))
+            self._live = np.pad(self._live, (0, more))
 
 
 def _zeros_on_disk(folder: Path, shape: tuple[int, int]) -> Array:
-    """Memory that the system can take back. It is written out first, so that a full disk shows here."""
+    """Returns zeros that the system can page out. They are written first, so that a full disk shows here."""
     with TemporaryFile(dir=folder) as file:
         chunk = np.zeros((min(shape[0], 1 << 18), shape[1]), np.int64)
         file.writelines(itertools.repeat(chunk.data, shape[0] // len(chunk)))

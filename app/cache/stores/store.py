@@ -14,7 +14,10 @@ Notes = Mapping[str, bytes]
 
 
 class RowStore(Configurable, ABC):
-    """Float32 rows by id, and notes by name. A failure is a `StateError`. One thread calls at a time."""
+    """A store keeps float32 rows by id, and notes by name.
+
+    Its methods raise `StateError` when they fail. Only one thread calls them at a time.
+    """
 
     slow: ClassVar[bool] = True
     """If True, evicted rows are gathered in memory, and written in large batches."""
@@ -23,41 +26,41 @@ class RowStore(Configurable, ABC):
     """If True, those batches are written by a second thread, while the first goes on to `read` and `note`."""
 
     def open(self, table: str, width: int, state_dir: Path | None) -> None:
-        """Become the table's only writer, or raise."""
+        """Makes this store the table's only writer, or raises if there is another."""
 
     @abstractmethod
     def read(self, ids: Array, rows: Array) -> Array:
-        """Fill in the rows of the ids that it has, and return the positions of the others."""
+        """Fills in `rows` for the ids that the store has, and returns the positions of the other ids."""
 
     @abstractmethod
     def write(self, ids: Array, rows: Array, notes: Notes) -> None:
-        """The ids are distinct. Once this returns, all of it survives a kill. No row is ever torn."""
+        """Stores notes and the rows of distinct ids. They then survive a kill, and no row is ever torn."""
 
     @abstractmethod
-    def note(self, name: str) -> bytes | None: ...
+    def note(self, name: str) -> bytes | None:
+        """Returns the note that was last written under this name, or None."""
 
     @abstractmethod
     def ids(self) -> Array:
-        """Every id that it has."""
+        """Returns every id that the store has."""
 
     def unsaved(self) -> Array:
-        """For a store that holds writes back: their ids."""
+        """Returns the ids of any writes that the store is holding back."""
         return np.empty(0, np.int64)
 
     def make_room(self) -> None:
-        """For a store that holds writes back: raise now, if more can't be taken."""
+        """Raises now if the store holds writes back and can't take more."""
 
     def flush(self) -> None:
-        """For a store that holds writes back."""
+        """Makes durable any writes that the store is holding back."""
 
     def close(self) -> None:
-        """Let another writer in."""
+        """Lets another writer in."""
 
 
 def fill_found(rows: Array, positions: Array, values: Sequence[bytes | None]) -> Array:
-    """Put each value that is not None in the row at its position, and return the other positions."""
+    """Puts each value that is not None in the row at its position, and returns the other positions."""
     found = np.fromiter(map(bool, values), bool, len(values))
-    rows[positions[found]] = np.frombuffer(b"".join(filter(None, values)), np.float32).reshape(
-        -1, rows.shape[1]
-    )
+    data = b"".join(filter(None, values))
+    rows[positions[found]] = np.frombuffer(data, np.float32).reshape(-1, rows.shape[1])
     return np.extract(~found, positions)

@@ -13,13 +13,15 @@ from .store import Notes, RowStore
 class WriteBehind(RowStore):
     """Writing never fails: rows wait here until the store has taken them.
 
-    A table calls `make_room` before it changes anything. Once `most` rows wait, that sends them on
-    their way, and those that left before must have arrived.
+    A table calls `make_room` before it changes anything. Once `max_waiting` rows wait, that call
+    starts to write them. It raises if the store has still not taken the batch before.
     """
 
-    def __init__(self, store: RowStore, most: int) -> None:
-        self._store, self._most = store, most
-        self._waiting, self._leaving = MemoryStore(), MemoryStore()
+    def __init__(self, store: RowStore, max_waiting: int) -> None:
+        self._store = store
+        self._max_waiting = max_waiting
+        self._waiting = MemoryStore()
+        self._leaving = MemoryStore()
         self._writer = ThreadPoolExecutor(1, "kernelyard-write")
         self._writing: Future[None] | None = None
 
@@ -28,8 +30,8 @@ class WriteBehind(RowStore):
             store.open(table, width, state_dir)
 
     def make_room(self) -> None:
-        if self._waiting.index.count >= self._most:
-            self._turn_over()
+        if self._waiting.index.count >= self._max_waiting:
+            self._swap_buffers()
             if self._store.reads_while_writing:
                 self._writing = self._writer.submit(self._write)
 
@@ -37,8 +39,10 @@ class WriteBehind(RowStore):
         absent = self._waiting.read(ids, rows)
         for store in self._leaving, self._store:
             if len(absent):
-                new = store.read(ids[absent], stored := np.empty((len(absent), rows.shape[1]), np.float32))
-                rows[absent], absent = stored, absent[new]
+                stored = np.empty((len(absent), rows.shape[1]), np.float32)
+                still_absent = store.read(ids[absent], stored)
+                rows[absent] = stored
+                absent = absent[still_absent]
         return absent
 
     def write(self, ids: Array, rows: Array, notes: Notes) -> None:
@@ -48,33 +52,37 @@ class WriteBehind(RowStore):
         return self._waiting.note(name) or self._leaving.note(name) or self._store.note(name)
 
     def ids(self) -> Array:
-        self._arrived()  # waits for it
+        self._wait_for_write()
         return _union(self._waiting, _union(self._leaving, self._store.ids()))
 
     def unsaved(self) -> Array:
         return _union(self._waiting, self._leaving.ids())
 
     def flush(self) -> None:
-        self._turn_over()
-        self._turn_over()
+        self._swap_buffers()
+        self._swap_buffers()
 
     def close(self) -> None:
         self._writer.shutdown()
         self._store.close()
 
-    def _arrived(self) -> bool:
+    def _wait_for_write(self) -> bool:
+        """Waits for any write in the background, and returns whether there was one that succeeded."""
         return self._writing is not None and self._writing.exception() is None
 
-    def _turn_over(self) -> None:
+    def _swap_buffers(self) -> None:
         """A write that failed in the background is tried again here, where it can raise."""
-        if not self._arrived():
+        if not self._wait_for_write():
             self._write()
         self._leaving.clear()
-        self._waiting, self._leaving, self._writing = self._leaving, self._waiting, None
+        self._waiting, self._leaving = self._leaving, self._waiting
+        self._writing = None
 
     def _write(self) -> None:
-        if len(ids := self._leaving.ids()) or self._leaving.notes:
-            self._leaving.read(ids, rows := np.empty((len(ids), self._leaving.width), np.float32))
+        ids = self._leaving.ids()
+        if len(ids) or self._leaving.notes:
+            rows = np.empty((len(ids), self._leaving.width), np.float32)
+            self._leaving.read(ids, rows)
             self._store.write(ids, rows, self._leaving.notes)
 
 
