@@ -8,11 +8,11 @@ from ...config.options import Configurable
 from .params_info import ParamsInfo
 
 Variant = tuple[ParamsInfo, Callable[[Any, Any], Any] | None]
-"""A candidate of a kernel class: what it serves, and any adapter, which is given the kernel and the spec."""
+"""A variant pairs what one candidate serves with any adapter, which is called with the kernel and spec."""
 
 
 class Kernel(Configurable, ABC):
-    """A formula and its options. Kernels keep no state, and are called from many threads at once."""
+    """A kernel is a formula and its options. It keeps no state, and many threads call it at once."""
 
     params_info: ParamsInfo = ParamsInfo()
 
@@ -28,5 +28,5 @@ class Kernel(Configurable, ABC):
 
     @property
     def workspaces(self) -> Mapping[str, str]:
-        """The dtype of each array that must be allocated for it. All start at zero."""
+        """Maps the name of each array that the kernel needs to its dtype. The arrays start at zero."""
         return self.params_info.workspaces

@@ -9,7 +9,7 @@ Dtypes = str | tuple[str, ...]
 
 @dataclass(frozen=True, slots=True)
 class ParamsInfo:
-    """A kernel's named inputs, workspaces and outputs with their dtypes, and where it applies.
+    """This declares a kernel's inputs, workspaces and outputs with their dtypes, and where it applies.
 
     The first input is the tensor that is matched. With no inputs, or None for `device`, `layout`
     or `role`, anything goes. A device without an index, such as `cuda`, covers `cuda:1`.
@@ -25,30 +25,40 @@ class ParamsInfo:
     devices: tuple[str, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtypes", _as_tuple(next(iter(self.inputs.values()), None)))
+        first_input = next(iter(self.inputs.values()), None)
+        object.__setattr__(self, "dtypes", _as_tuple(first_input))
         object.__setattr__(self, "devices", _as_tuple(self.device))
 
     def __hash__(self) -> int:
         return hash((self.dtypes, self.devices, self.layout, self.role))
 
     def differences(self, spec: object) -> list[str]:
-        """How `spec` differs from what is served, for people to read."""
-        served = {"dtype": self.dtypes, "device": self.devices}
-        served |= {"layout": _as_tuple(self.layout), "role": _as_tuple(self.role)}
-        return [
-            f"{name} is {given}, not {' or '.join(values)}"
-            for name, values in served.items()
-            if values and (given := getattr(spec, name, values[0])) not in values
-            if not (name == "device" and _without_index(given) in values)
-        ]
+        """Returns a phrase for each way in which `spec` differs from what is served."""
+        served = {
+            "dtype": self.dtypes,
+            "device": self.devices,
+            "layout": _as_tuple(self.layout),
+            "role": _as_tuple(self.role),
+        }
+        phrases = []
+        for name, values in served.items():
+            if not values:
+                continue
+            given = getattr(spec, name, values[0])
+            if given in values or (name == "device" and _without_index(given) in values):
+                continue
+            phrases.append(f"{name} is {given}, not {' or '.join(values)}")
+        return phrases
 
     def __str__(self) -> str:
-        return " ".join(filter(None, ["/".join(self.dtypes), "/".join(self.devices), self.layout, self.role]))
+        words = ["/".join(self.dtypes), "/".join(self.devices), self.layout, self.role]
+        return " ".join(word for word in words if word)
 
 
 def serves(params_info: ParamsInfo, spec: Any) -> bool:
-    """The default matcher: dtype, role, layout and device must all be served."""
-    dtypes, devices = params_info.dtypes, params_info.devices
+    """Returns whether the spec's dtype, role, layout and device are all served. It is the default matcher."""
+    dtypes = params_info.dtypes
+    devices = params_info.devices
     return (
         (not dtypes or spec.dtype in dtypes)
         and params_info.role in (None, spec.role)

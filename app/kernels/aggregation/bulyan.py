@@ -14,9 +14,11 @@ class Bulyan(ByDistance):
         return 4 * self.options.byzantine + 3
 
     def choose(self, evidence: Array) -> Sequence[int]:
-        left, chosen = list(range(len(evidence))), []
+        left = list(range(len(evidence)))
+        chosen = []
         while len(left) > 2 * self.options.byzantine:
-            chosen.append(left.pop(np.argmin(self.scores(evidence[np.ix_(left, left)]))))
+            scores = self.scores(evidence[np.ix_(left, left)])
+            chosen.append(left.pop(np.argmin(scores)))
         return chosen
 
     def reduce(self, updates: Sequence[Array], weights: Array) -> Array:

@@ -27,11 +27,11 @@ class AggregationKernel(Kernel):
     @classmethod
     @abstractmethod
     def variants(cls) -> list[Variant]:
-        """The candidates that one registration of this class stands for."""
+        """Returns the candidates that one registration of this class stands for."""
 
 
 class StreamingKernel(AggregationKernel):
-    """Folds updates into running sums as they come, so memory doesn't grow with their number."""
+    """This kernel folds updates into running sums as they come, so memory doesn't grow with their number."""
 
     sums: ClassVar[tuple[str, ...]] = ("sum",)
     linear: bool = False
@@ -39,14 +39,14 @@ class StreamingKernel(AggregationKernel):
 
     @abstractmethod
     def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
-        """Add the updates to the workspace. Return False if a value was not finite."""
+        """Adds the weighted updates to the workspace, and returns False if a value was not finite."""
 
     @abstractmethod
     def finish(self, workspace: Workspace, total_weight: float) -> Any:
-        """The aggregate, as an array or the like, leaving the workspace as it is."""
+        """Returns the aggregate, as an array or the like. It must leave the workspace as it is."""
 
     def merge(self, other: Workspace, weight: float, workspace: Workspace) -> None:
-        """For a `linear` kernel: add sums that were folded elsewhere, from updates of this total weight."""
+        """Adds sums that a `linear` kernel folded elsewhere, from updates of this total weight."""
         for name in self.sums:
             workspace[name][...] += other[name]
 
@@ -57,22 +57,22 @@ class StreamingKernel(AggregationKernel):
 
 
 class CollectingKernel(AggregationKernel):
-    """Sees all of an iteration's updates at once. They are finite and read-only."""
+    """This kernel sees all of an iteration's updates at once. They are finite and read-only."""
 
     judges: bool = False
     """True if it chooses among whole updates, by `measure` and `choose`, before it reduces them."""
 
     def measure(self, updates: Sequence[Array]) -> Array:
-        """The evidence in one part of the model. It is summed over all the parts."""
+        """Returns the evidence in one part of the model. `choose` gets the sum over all the parts."""
         return np.zeros(len(updates))
 
     def choose(self, evidence: Array) -> Sequence[int]:
-        """Which updates go on to `reduce`."""
+        """Returns the positions of the updates that go on to `reduce`."""
         return range(len(evidence))
 
     @abstractmethod
     def reduce(self, updates: Sequence[Array], weights: Array) -> Array:
-        """The aggregate. It is rounded to the tensor's dtype afterwards."""
+        """Returns the aggregate, which is rounded to the tensor's dtype afterwards."""
 
     @classmethod
     def variants(cls) -> list[Variant]:
@@ -98,7 +98,9 @@ _EXACT = 2.0**32
 
 
 def _origin(values: Array) -> Array:
-    return np.where(np.abs(values.astype(np.float64)) < _EXACT, 0, values.astype(np.uint64) >> 1 << 1)
+    fits_float = np.abs(values.astype(np.float64)) < _EXACT
+    even = (values.astype(np.uint64) >> 1) << 1
+    return np.where(fits_float, 0, even)
 
 
 def _offsets(values: Array, origin: Array) -> Array:
@@ -106,7 +108,8 @@ def _offsets(values: Array, origin: Array) -> Array:
     if not origin.any():
         return rough
     rough -= origin.astype(values.dtype)
-    return np.where(np.abs(rough) < 2.0**62, (values.astype(np.uint64) - origin).view(np.int64), rough)
+    exact = (values.astype(np.uint64) - origin).view(np.int64)
+    return np.where(np.abs(rough) < 2.0**62, exact, rough)
 
 
 def _from_offsets(offsets: Array, origin: Array) -> Array:
@@ -116,21 +119,29 @@ def _from_offsets(offsets: Array, origin: Array) -> Array:
 
 
 class StreamingIntegers(StreamingKernel):
-    """A streaming kernel on integers and bools. The origin is the first update that has any weight."""
+    """This runs a streaming kernel on integers and bools. The origin is the first update with any weight."""
 
     def __init__(self, kernel: StreamingKernel, spec: TensorSpec) -> None:
-        self.kernel, self.options, self._dtype = kernel, kernel.options, spec.dtype
-        self.elementwise, self.weighted, self.linear = kernel.elementwise, kernel.weighted, kernel.linear
+        self.kernel = kernel
+        self.options = kernel.options
+        self.elementwise = kernel.elementwise
+        self.weighted = kernel.weighted
+        self.linear = kernel.linear
+        self._dtype = spec.dtype
 
     @property
     def fewest_updates(self) -> int:
         return self.kernel.fewest_updates
 
     def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:
-        origin, anchored = workspace["origin"], workspace["anchored"]
+        origin = workspace["origin"]
+        anchored = workspace["anchored"]
         if weights.any() and not anchored.all():
-            origin[...], anchored[...] = _origin(updates[np.flatnonzero(weights)[0]]), True
-        return self.kernel.fold(_each(_offsets(np.array(updates), origin)), weights, workspace)
+            first_weighted = np.flatnonzero(weights)[0]
+            origin[...] = _origin(updates[first_weighted])
+            anchored[...] = True
+        offsets = _offsets(np.array(updates), origin)
+        return self.kernel.fold(_unstack(offsets), weights, workspace)
 
     def finish(self, workspace: Workspace, total_weight: float) -> Array:
         return _from_offsets(self.kernel.finish(workspace, total_weight), workspace["origin"])
@@ -142,18 +153,22 @@ class StreamingIntegers(StreamingKernel):
 
 
 class CollectingIntegers(CollectingKernel):
-    """A collecting kernel on integers and bools. The origin is the median, which outliers can't move."""
+    """This runs a collecting kernel on integers and bools. Outliers can't move its origin, the median."""
 
     def __init__(self, kernel: CollectingKernel, spec: object) -> None:
-        self.kernel, self.options = kernel, kernel.options
-        self.elementwise, self.weighted, self.judges = kernel.elementwise, kernel.weighted, kernel.judges
+        self.kernel = kernel
+        self.options = kernel.options
+        self.elementwise = kernel.elementwise
+        self.weighted = kernel.weighted
+        self.judges = kernel.judges
 
     @property
     def fewest_updates(self) -> int:
         return self.kernel.fewest_updates
 
     def measure(self, updates: Sequence[Array]) -> Array:
-        return self.kernel.measure(self._centred(updates)[0])
+        offsets, _ = self._centred(updates)
+        return self.kernel.measure(offsets)
 
     def choose(self, evidence: Array) -> Sequence[int]:
         return self.kernel.choose(evidence)
@@ -164,10 +179,14 @@ class CollectingIntegers(CollectingKernel):
 
     @staticmethod
     def _centred(updates: Sequence[Array]) -> tuple[list[Array], Array]:
-        stack, middle = np.array(updates), len(updates) // 2
-        origin = _origin(np.partition(stack, middle, axis=0)[middle] if stack.itemsize == 8 else stack[0])
-        return _each(_offsets(stack, origin)), origin
+        stack = np.array(updates)
+        if stack.itemsize == 8:
+            middle = len(updates) // 2
+            origin = _origin(np.partition(stack, middle, axis=0)[middle])
+        else:  # float64 holds every narrower integer, so any update gives the origin 0
+            origin = _origin(stack[0])
+        return _unstack(_offsets(stack, origin)), origin
 
 
-def _each(stack: Array) -> list[Array]:
+def _unstack(stack: Array) -> list[Array]:
     return [stack[index, ...] for index in range(len(stack))]

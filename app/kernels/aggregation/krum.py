@@ -23,7 +23,7 @@ class ByDistance(Portable, CollectingKernel):
         return self.loops.squared_distances(updates)
 
     def scores(self, distances: Array) -> Array:
-        """Each of n updates' summed distance to its n - f - 2 nearest neighbours, or to the nearest."""
+        """Returns each of n updates' summed distance to its n - f - 2 nearest neighbours, or at least one."""
         neighbours = max(1, len(distances) - self.options.byzantine - 2)
         scores: Array = np.sort(distances, axis=1)[:, 1 : neighbours + 1].sum(axis=1)
         return scores

@@ -1,5 +1,6 @@
 """The compiled loops behind the aggregation kernels. Each takes contiguous float arrays of one size."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,13 +16,14 @@ _DISTANCE_BLOCK = 1024
 
 
 def add_weighted(updates: Sequence[Array], weights: Array, total: Array) -> bool:
-    """Add each update times its weight to a float64 total, in order. False if that is not finite."""
+    """Adds each update times its weight to a float64 total, in order, and returns whether that is finite."""
     return _add_weighted(*addresses(updates), weights, total.reshape(-1))
 
 
 @compiled()
 def _add_weighted(updates: Array, like: Any, weights: Array, total: Array) -> bool:
-    bad, fours = False, len(updates) // 4 * 4
+    bad = False
+    fours = len(updates) // 4 * 4
     for start in range(0, len(total), _SUM_BLOCK):
         sums = total[start : start + _SUM_BLOCK]
         for k in range(0, fours, 4):
@@ -31,7 +33,8 @@ def _add_weighted(updates: Array, like: Any, weights: Array, total: Array) -> bo
             for i in range(len(sums)):
                 sums[i] = sums[i] + p * widen(a[i]) + q * widen(b[i]) + r * widen(c[i]) + s * widen(d[i])
         for k in range(fours, len(updates)):
-            a, p = pointer(updates[k], like, start), weights[k]
+            a = pointer(updates[k], like, start)
+            p = weights[k]
             for i in range(len(sums)):
                 sums[i] += p * widen(a[i])
         # A NaN or an infinity in any update shows in the sum, even under a weight of zero.
@@ -41,12 +44,12 @@ def _add_weighted(updates: Array, like: Any, weights: Array, total: Array) -> bo
 
 
 def mean_of_middle(updates: Sequence[Array], cut: int) -> Array:
-    """The mean of each coordinate, without its `cut` smallest and `cut` largest values."""
+    """Returns the mean of each coordinate, without its `cut` smallest and `cut` largest values."""
     return _mean_of_run(updates, len(updates) - 2 * cut, cut, cut)
 
 
 def mean_near_median(updates: Sequence[Array], count: int) -> Array:
-    """The mean of the `count` values of each coordinate that lie nearest its median."""
+    """Returns the mean of the `count` values of each coordinate that lie nearest its median."""
     return _mean_of_run(updates, count, 0, len(updates) - count)
 
 
@@ -55,7 +58,8 @@ def _mean_of_run(updates: Sequence[Array], count: int, first: int, last: int) ->
     columns = max(64, _TILE_BYTES // (len(updates) * dtype.itemsize) // 64 * 64)
     means = np.empty(updates[0].shape)
     tile = _tile(len(updates), columns, dtype)
-    _sort_and_average(*addresses(updates), tile, _network(len(updates)), count, first, last, means.ravel())
+    network = _network(len(updates))
+    _sort_and_average(*addresses(updates), tile, network, count, first, last, means.ravel())
     return means
 
 
@@ -67,11 +71,13 @@ def _tile(rows: int, columns: int, dtype: np.dtype[Any]) -> Array:
 
 @lru_cache(maxsize=8)
 def _network(size: int) -> Array:
-    """Batcher's merge exchange (Knuth, 5.2.2, algorithm M): pairs of rows to put in order."""
-    rows, pairs = np.arange(size), [np.empty((0, 2), np.intp)]
+    """Returns the pairs of rows that Batcher's merge exchange puts in order (Knuth, 5.2.2, algorithm M)."""
+    rows = np.arange(size)
+    pairs = [np.empty((0, 2), np.intp)]
     bits = [1 << power for power in reversed(range((size - 1).bit_length()))]
     for bit in bits:
-        for gap, side in [(bit, 0)] + [(above - bit, bit) for above in bits if above > bit]:
+        passes = [(bit, 0)] + [(above - bit, bit) for above in bits if above > bit]
+        for gap, side in passes:
             low = rows[(rows & bit == side) & (rows + gap < size)]
             pairs.append(np.stack([low, low + gap], axis=1))
     return np.concatenate(pairs)
@@ -89,8 +95,9 @@ def _load(updates: Array, like: Any, start: int, columns: int, tile: Array) -> N
 def _sort_and_average(
     updates: Array, like: Any, tile: Array, network: Array, count: int, first: int, last: int, means: Array
 ) -> None:
-    """Average `count` sorted values in a row: the run, starting from `first` to `last`, nearest the median.
+    """Sorts each coordinate's values, and averages the run of `count` that lies nearest the median.
 
+    The run starts at a position from `first` to `last`.
     A sorting network has no branches, so each comparison handles a whole row of the tile in vectors.
     """
     size, width = tile.shape
@@ -103,9 +110,11 @@ def _sort_and_average(
             high = pointer(tile.ctypes.data, tile[0, 0], network[pair, 1] * width)
             for i in range(width):
                 a, b = low[i], high[i]
-                low[i], high[i] = (a if a < b else b), (a if a > b else b)
+                low[i] = a if a < b else b
+                high[i] = a if a > b else b
         for i in range(len(sums)):
-            sums[i], starts[i] = 0.0, first
+            sums[i] = 0.0
+            starts[i] = first
         for k in range(first, last):
             for i in range(len(sums)):
                 median = (np.float64(tile[(size - 1) // 2, i]) + tile[size // 2, i]) / 2
@@ -118,13 +127,14 @@ def _sort_and_average(
 
 
 def squared_distances(updates: Sequence[Array]) -> Array:
-    """The squared Euclidean distance between every two updates.
+    """Returns the squared Euclidean distance between every two updates.
 
     It sums differences, as a Gram matrix cancels badly when values are large and close together.
     """
-    rows = -(-len(updates) // 4) * 4
+    rows = math.ceil(len(updates) / 4) * 4
     for dtype in np.promote_types(updates[0].dtype, np.float32), np.dtype(np.float64):
-        distances, tile = np.zeros((rows, rows)), _tile(rows, _DISTANCE_BLOCK, dtype)
+        distances = np.zeros((rows, rows))
+        tile = _tile(rows, _DISTANCE_BLOCK, dtype)
         _add_distances(*addresses(updates), updates[0].size, tile, distances)
         upper = np.triu(distances[: len(updates), : len(updates)], 1)
         if np.isfinite(upper).all():  # else squares overflowed float32
@@ -150,8 +160,10 @@ def _add_distances(updates: Array, like: Any, size: int, tile: Array, distances:
                 p = q = r = s = (zero, zero, zero, zero)
                 for i in range(columns):
                     ys = tile[k, i], tile[k + 1, i], tile[k + 2, i], tile[k + 3, i]
-                    p, q = _plus_squares(p, tile[j, i], ys), _plus_squares(q, tile[j + 1, i], ys)
-                    r, s = _plus_squares(r, tile[j + 2, i], ys), _plus_squares(s, tile[j + 3, i], ys)
+                    p = _plus_squares(p, tile[j, i], ys)
+                    q = _plus_squares(q, tile[j + 1, i], ys)
+                    r = _plus_squares(r, tile[j + 2, i], ys)
+                    s = _plus_squares(s, tile[j + 3, i], ys)
                 for row, sums in enumerate((p, q, r, s)):
                     for column in range(4):
                         distances[j + row, k + column] += sums[column]

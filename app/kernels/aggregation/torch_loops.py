@@ -25,7 +25,8 @@ class TorchLoops:
         return ordered[cut : len(updates) - cut].mean(dim=0).cpu().numpy()
 
     def mean_near_median(self, updates: Sequence[Array], count: int) -> Any:
-        ordered, size = self._stack(updates).sort(dim=0).values, len(updates)
+        ordered = self._stack(updates).sort(dim=0).values
+        size = len(updates)
         median = (ordered[(size - 1) // 2] + ordered[size // 2]) / 2
         nearest = (ordered - median).abs().argsort(dim=0, stable=True)[:count]
         return ordered.gather(0, nearest).mean(dim=0).cpu().numpy()

@@ -23,9 +23,10 @@ class Adagrad(RuleKernel):
         return bool(self.options.lr_decay)
 
     def coefficients(self, count: int) -> tuple[float, ...]:
-        o = self.options
-        rate = o.lr / (1 + (count - 1) * o.lr_decay)
-        return -1 if o.maximize else 1, o.weight_decay, o.initial_accumulator_value, rate, o.eps
+        options = self.options
+        sign = -1 if options.maximize else 1
+        rate = options.lr / (1 + (count - 1) * options.lr_decay)
+        return sign, options.weight_decay, options.initial_accumulator_value, rate, options.eps
 
     @staticmethod
     def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:

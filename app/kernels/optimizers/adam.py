@@ -24,10 +24,14 @@ class Adam(RuleKernel):
         return () if self.options.amsgrad else ("max_exp_avg_sq",)
 
     def coefficients(self, count: int) -> tuple[float, ...]:
-        o, (beta1, beta2) = self.options, self.options.betas
-        decay, shrink = (0, 1 - o.lr * o.weight_decay) if o.decoupled_weight_decay else (o.weight_decay, 1)
-        rate, unbias = o.lr / (1 - beta1**count), (1 - beta2**count) ** -0.5
-        return -1 if o.maximize else 1, decay, shrink, 1 - beta1, beta2, 1 - beta2, rate, unbias, o.eps
+        options = self.options
+        beta1, beta2 = options.betas
+        sign = -1 if options.maximize else 1
+        decay = 0 if options.decoupled_weight_decay else options.weight_decay
+        shrink = 1 - options.lr * options.weight_decay if options.decoupled_weight_decay else 1
+        rate = options.lr / (1 - beta1**count)
+        unbias = (1 - beta2**count) ** -0.5
+        return sign, decay, shrink, 1 - beta1, beta2, 1 - beta2, rate, unbias, options.eps
 
     @staticmethod
     def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:

@@ -17,7 +17,8 @@ class Ftrl(RuleKernel):
         l2: NonNegative = 0.0
 
     options: Options
-    slots = holds_weight = ("z", "n")
+    slots = ("z", "n")
+    holds_weight = slots
 
     @property
     def counts_steps(self) -> bool:
@@ -32,5 +33,6 @@ class Ftrl(RuleKernel):
         z, n = state
         squares = n + gradient * gradient
         z = z + gradient - (xp.sqrt(squares) - xp.sqrt(n)) / alpha * weight
-        excess = xp.maximum(abs(z) - l1, z - z)
+        zero = z - z  # of z's type, since torch.maximum takes no plain number
+        excess = xp.maximum(abs(z) - l1, zero)
         return -xp.sign(z) * excess / ((beta + xp.sqrt(squares)) / alpha + l2), (z, squares)

@@ -14,18 +14,18 @@ State = Mapping[str, Array]
 
 
 class OptimizerKernel(Kernel):
-    """Moves a weight along a gradient. It is written for float32 and float64 alone."""
+    """This kernel moves a weight along a gradient. It is written for float32 and float64 alone."""
 
     slots: ClassVar[tuple[str, ...]] = ()
     """The names of its state arrays. Each has the weight's shape and dtype, and starts at zero."""
 
     @abstractmethod
     def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
-        """Change `weight` and `state` in place. `count` is 1 at the first step."""
+        """Changes `weight` and `state` in place. `count` is 1 at the first step."""
 
     @classmethod
     def variants(cls) -> list[Variant]:
-        """The candidates that one registration of this class stands for."""
+        """Returns the candidates that one registration of this class stands for."""
 
         def info(weight: str | tuple[str, ...], dtype: str, *more: str) -> ParamsInfo:
             state = dict.fromkeys(cls.slots + more, dtype)
@@ -33,19 +33,22 @@ class OptimizerKernel(Kernel):
             return ParamsInfo(inputs, state, {"weight": weight}, role="parameter")
 
         anything = FLOATS + INTEGERS
+        buffers = ParamsInfo({"aggregate": anything}, {}, {"weight": anything}, device=None, role="buffer")
         return [
             (info("float32", "float32"), None),
             (info("float64", "float64"), None),
             (info(HALF_FLOATS, "float32", "master"), WithMaster),
-            (ParamsInfo({"aggregate": anything}, {}, {"weight": anything}, None, role="buffer"), Skip),
+            (buffers, Skip),
         ]
 
 
 class WithMaster(OptimizerKernel):
-    """Steps a float32 copy of a 16-bit weight, so that small steps add up and aren't rounded away."""
+    """This steps a float32 copy of a 16-bit weight, so that small steps add up and aren't rounded away."""
 
     def __init__(self, kernel: OptimizerKernel, spec: object) -> None:
-        self.kernel, self.options, self.elementwise = kernel, kernel.options, kernel.elementwise
+        self.kernel = kernel
+        self.options = kernel.options
+        self.elementwise = kernel.elementwise
 
     @property
     def workspaces(self) -> Mapping[str, str]:
@@ -54,7 +57,9 @@ class WithMaster(OptimizerKernel):
     def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
         from ..compiled import convert
 
-        master = convert(weight, state["master"]) if count == 1 else state["master"]
+        master = state["master"]
+        if count == 1:
+            convert(weight, master)
         self.kernel.step(master, gradient, state, count)
         convert(master, weight)
 

@@ -17,12 +17,15 @@ Loop = Callable[..., None]
 
 
 def _cells(target: Any, builder: Any, slots: Any, values: Any, index: Any) -> list[Any]:
-    """The address of element `index` of each array in a tuple, or None for a None."""
-    arrays = [builder.extract_value(values, n) for n in range(len(slots))]
-    return [
-        None if slot == types.none else builder.gep(target.make_array(slot)(target, builder, a).data, [index])
-        for slot, a in zip(slots, arrays, strict=True)
-    ]
+    """Returns the address of element `index` of each array in a tuple, or None for a None."""
+    cells: list[Any] = []
+    for position, slot in enumerate(slots):
+        if slot == types.none:
+            cells.append(None)
+        else:
+            array = target.make_array(slot)(target, builder, builder.extract_value(values, position))
+            cells.append(builder.gep(array.data, [index]))
+    return cells
 
 
 def _load(context: Any, slots: Any, index: Any, like: Any) -> Any:
@@ -42,15 +45,20 @@ def _store(context: Any, slots: Any, index: Any, values: Any) -> Any:
                 builder.store(target.cast(builder, value, values[n], slots[n].dtype), cell)
         return target.get_dummy_value()
 
-    return (types.none(slots, types.intp, values), emit) if len(slots) == len(values) else None
+    if len(slots) != len(values):
+        return None
+    return types.none(slots, types.intp, values), emit
 
 
-load, store = intrinsic(_load), intrinsic(_store)
-"""Read and write element `index` of each state array. Numba can't unroll a loop over a mixed tuple."""
+# These read and write element `index` of each state array. Numba can't unroll a loop over a mixed tuple.
+load = intrinsic(_load)
+store = intrinsic(_store)
 
 
 @cache
 def dense_loop(rule: Callable[..., Any]) -> Loop:
+    """Returns a loop that applies the rule to every value of a flat weight, in place."""
+
     def loop(weight: Array, gradient: Array, slots: Values, coefficients: Values) -> None:
         for i in range(len(weight)):
             weight[i], state = rule(np, weight[i], gradient[i], load(slots, i, weight[i]), coefficients)
@@ -61,6 +69,8 @@ def dense_loop(rule: Callable[..., Any]) -> Loop:
 
 @cache
 def row_loop(rule: Callable[..., Any]) -> Loop:
+    """Returns a loop that applies the rule to the rows `at`, with the coefficients `table[:, choices]`."""
+
     def loop(
         rows: Array,
         at: Array,
@@ -70,13 +80,18 @@ def row_loop(rule: Callable[..., Any]) -> Loop:
         table: Values,
         choices: Array,
     ) -> None:
-        width, dim, like = rows.shape[1], gradients.shape[1], np.float32(0)
+        width = rows.shape[1]
+        dim = gradients.shape[1]
+        like = np.float32(0)
         for j in range(len(at)):
-            fetch_row(rows.ctypes.data + 4 * width * at[min(j + AHEAD, len(at) - 1)], width)
-            coefficients, start = load(table, choices[j], like), at[j] * width
+            later = at[min(j + AHEAD, len(at) - 1)]
+            fetch_row(rows.ctypes.data + 4 * width * later, width)
+            coefficients = load(table, choices[j], like)
+            start = at[j] * width
             gradient = pointer(gradients.ctypes.data, like, j * dim)
             for i in range(dim):
-                weight, state = load(weights, start + i, like)[0], load(slots, start + i, like)
+                weight = load(weights, start + i, like)[0]
+                state = load(slots, start + i, like)
                 weight, state = rule(np, weight, gradient[i], state, coefficients)
                 store(weights, start + i, (weight,))
                 store(slots, start + i, state)

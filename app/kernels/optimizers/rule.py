@@ -20,29 +20,30 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class RuleKernel(OptimizerKernel):
-    """An optimizer that is plain arithmetic on one value. The rule is compiled into a loop."""
+    """This optimizer is plain arithmetic on one value. The rule is compiled into a loop."""
 
     elementwise = True
     holds_weight: tuple[str, ...] = ()
-    """Slots from which it works out the weight, whatever that was before."""
+    """The rule works out the weight from these slots alone, whatever the weight was before."""
 
     @abstractmethod
     def coefficients(self, count: int) -> tuple[float, ...]:
-        """The numbers that `rule` needs at this step."""
+        """Returns the numbers that `rule` needs at step `count`, which starts at 1."""
 
     @staticmethod
     @abstractmethod
     def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
-        """The new weight and state. `xp` is the array library, as in `xp.sqrt`."""
+        """Returns the new weight and state. `xp` is the array library, as in `xp.sqrt`."""
 
     @property
     def idle_slots(self) -> tuple[str, ...]:
-        """Slots that these options have no use for. They read as zero and take no memory."""
+        """Names the slots that these options have no use for. They read as zero and take no memory."""
         return ()
 
     @property
     def workspaces(self) -> Mapping[str, str]:
-        return {name: t for name, t in self.params_info.workspaces.items() if name not in self.idle_slots}
+        declared = self.params_info.workspaces
+        return {name: dtype for name, dtype in declared.items() if name not in self.idle_slots}
 
     def step(self, weight: Array, gradient: Array, state: State, count: int) -> None:
         from .loops import dense_loop
@@ -58,7 +59,7 @@ class RuleKernel(OptimizerKernel):
         return True
 
     def step_tensors(self, tensors: Mapping[str, Any], gradient: Any, coefficients: Values) -> None:
-        """A step, in place, on PyTorch tensors: `weight`, and those of the state."""
+        """Takes a step in place on PyTorch tensors, which are named `weight` and after the slots."""
         import torch
 
         state = tuple(tensors.get(name, gradient.new_zeros(())) for name in self.slots)
@@ -72,14 +73,14 @@ class RuleKernel(OptimizerKernel):
         from .rows import RowKernel, TorchRowKernel
 
         dense = super().variants()
-        singles, doubles, halves = (replace(info, device=TORCH_DEVICES) for info, _ in dense[:3])
+        singles, doubles, halves = (info for info, _ in dense[:3])
         return [
             *dense,
-            (replace(dense[0][0], layout="rows"), RowKernel),
-            (singles, OnTorch),
-            (doubles, OnTorch),
-            (halves, master_on_torch),
-            (replace(singles, layout="rows"), TorchRowKernel),
+            (replace(singles, layout="rows"), RowKernel),
+            (replace(singles, device=TORCH_DEVICES), OnTorch),
+            (replace(doubles, device=TORCH_DEVICES), OnTorch),
+            (replace(halves, device=TORCH_DEVICES), master_on_torch),
+            (replace(singles, device=TORCH_DEVICES, layout="rows"), TorchRowKernel),
         ]
 
 
@@ -89,7 +90,9 @@ class OnTorch(OptimizerKernel):
     elementwise = True
 
     def __init__(self, kernel: RuleKernel, spec: TensorSpec) -> None:
-        self.kernel, self.options, self._device = kernel, kernel.options, torch_device(spec.device)
+        self.kernel = kernel
+        self.options = kernel.options
+        self._device = torch_device(spec.device)
 
     @property
     def workspaces(self) -> Mapping[str, str]:

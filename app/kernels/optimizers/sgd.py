@@ -36,14 +36,16 @@ class Sgd(RuleKernel):
         return bool(self.options.momentum and self.options.dampening)
 
     def coefficients(self, count: int) -> tuple[float, ...]:
-        o = self.options
-        inflow = 1 - o.dampening if o.momentum and count > 1 else 1
-        direct, carried = (o.lr, o.lr * o.momentum) if o.nesterov else (0, o.lr)
-        return -1 if o.maximize else 1, o.weight_decay, o.momentum, inflow, direct, carried
+        options = self.options
+        sign = -1 if options.maximize else 1
+        inflow = 1 - options.dampening if options.momentum and count > 1 else 1
+        gradient_rate = options.lr if options.nesterov else 0
+        velocity_rate = options.lr * options.momentum if options.nesterov else options.lr
+        return sign, options.weight_decay, options.momentum, inflow, gradient_rate, velocity_rate
 
     @staticmethod
     def rule(xp: Any, weight: Any, gradient: Any, state: Values, coefficients: Values) -> tuple[Any, Values]:
-        sign, decay, momentum, inflow, direct, carried = coefficients
+        sign, decay, momentum, inflow, gradient_rate, velocity_rate = coefficients
         gradient = sign * gradient + decay * weight
         velocity = momentum * state[0] + inflow * gradient
-        return weight - (direct * gradient + carried * velocity), (velocity,)
+        return weight - (gradient_rate * gradient + velocity_rate * velocity), (velocity,)
