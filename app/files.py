@@ -13,6 +13,7 @@ from .errors import StateError
 
 
 def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: str = "wb") -> None:
+    """Writes the pieces in order, and returns once they are on the disk."""
     with path.open(mode) as file:
         file.writelines(pieces)
         file.flush()
@@ -20,6 +21,7 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: str = "wb
 
 
 def sync_folder(path: Path) -> None:
+    """Makes the creation, renaming and removal of a folder's files durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -29,7 +31,7 @@ def sync_folder(path: Path) -> None:
 
 @contextmanager
 def as_state_error(action: str, *also: type[Exception]) -> Iterator[None]:
-    """Turn a failing disk into a `StateError`."""
+    """Turns an `OSError`, or any of `also`, into a `StateError` that says which action failed."""
     failures: tuple[type[Exception], ...] = (OSError, *also)
     try:
         yield
@@ -39,7 +41,10 @@ def as_state_error(action: str, *also: type[Exception]) -> Iterator[None]:
 
 @contextmanager
 def only_writer(folder: Path, what: str, advice: str = "") -> Iterator[None]:
-    """Make a folder and hold its lock, which the system releases if the process dies."""
+    """Makes a folder and holds its lock, which the system releases if the process dies.
+
+    If the lock is taken, it raises a `StateError` that names `what` holds it, and ends with `advice`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / "lock", blocking=False, thread_local=False)
     try:
@@ -56,13 +61,16 @@ def only_writer(folder: Path, what: str, advice: str = "") -> Iterator[None]:
 
 
 class Journal:
-    """A file of one JSON value a line. A line that is cut short or damaged is passed over."""
+    """A journal is a file with one JSON value on each line."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def read(self) -> list[Any]:
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
+        """Returns the values in order. It passes over a line that is cut short or damaged."""
+        if not self.path.exists():
+            return []
+        *lines, _unfinished = self.path.read_bytes().split(b"\n")
         values = []
         for line in lines:
             with suppress(ValueError):
@@ -70,6 +78,7 @@ class Journal:
         return values
 
     def append(self, value: Any) -> None:
+        """Adds a value durably, after removing any last line that a crash cut short."""
         with self.path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
             if file.read(1) not in (b"", b"\n"):

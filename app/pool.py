@@ -19,16 +19,16 @@ R = TypeVar("R")
 _THIS_PROCESS = Path("/proc/self")
 
 
-class _Borrowed(threading.local):
+class _HelperTime(threading.local):
     seconds = 0.0
 
 
-_borrowed = _Borrowed()
+_helper_time = _HelperTime()
 
 
 def cpu_seconds() -> float:
-    """CPU time of this thread, plus that of all the work it has handed to a pool."""
-    return time.thread_time() + _borrowed.seconds
+    """Returns the CPU time of this thread, plus that of all the work it has handed to a pool."""
+    return time.thread_time() + _helper_time.seconds
 
 
 def usable_cores() -> int:
@@ -83,14 +83,14 @@ def _quota_of(folder: Path) -> int | None:
 
 
 class Pool:
-    """Shares work between the calling thread and helpers, which start when they are first needed."""
+    """A pool shares work between the calling thread and helpers, which start when they are first needed."""
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or usable_cores()
         self._helpers: dict[int, ThreadPoolExecutor] = {}  # by process, as threads don't survive a fork
 
     def map(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """`work` of each item, in order. Nothing is still running when this returns or raises."""
+        """Returns `work` of each item, in order, or raises what it raised. Nothing is left running."""
         helpers = min(self.threads, len(items)) - 1
         if helpers < 1:
             return [work(item) for item in items]
@@ -112,7 +112,7 @@ class Pool:
         finally:
             started = [future for future in futures if not future.cancel()]
             wait(started)
-        _borrowed.seconds += sum(future.result() for future in started)
+        _helper_time.seconds += sum(future.result() for future in started)
         return results
 
     def close(self) -> None:
@@ -120,6 +120,7 @@ class Pool:
             executor.shutdown()
 
     def _executor(self) -> ThreadPoolExecutor:
-        if (process := os.getpid()) not in self._helpers:
+        process = os.getpid()
+        if process not in self._helpers:
             self._helpers[process] = ThreadPoolExecutor(self.threads - 1, "kernelyard-kernel")
         return self._helpers[process]

@@ -1,4 +1,4 @@
-"""A Flower `NumPyClient` as a client of ours."""
+"""Lets a Flower `NumPyClient` take part in a job."""
 
 from collections.abc import Mapping, Sequence, Sized
 from numbers import Real
@@ -10,7 +10,11 @@ from ..tensors.model import Array, Model, as_model
 
 
 class FlowerClient:
-    """Its arrays go by `names`, or else by position: `0`, `1` and so on. The plan is the config."""
+    """This wraps a Flower client, and passes it the plan as its config.
+
+    Its arrays go by `names`, or else by position: `0`, `1` and so on. It raises `TensorError` if the
+    names are repeated, or don't match the job's tensors or the client's arrays.
+    """
 
     def __init__(self, client: Any, names: Sequence[str] | None = None) -> None:
         self._client = getattr(client, "numpy_client", client)  # which undoes `to_client()`
@@ -19,11 +23,11 @@ class FlowerClient:
             raise TensorError("some of the names for the Flower client's arrays are repeated")
 
     def model(self) -> dict[str, Array]:
-        """The client's own parameters, as a first model."""
+        """Returns the client's own parameters, as a first model."""
         return self._named(self._client.get_parameters({}))
 
     def parameters(self, model: Model) -> list[Array]:
-        """A model as Flower's list."""
+        """Returns a model's arrays as a list, in Flower's order."""
         names = self._names_of(model)
         if set(names) != set(model):
             raise TensorError(
@@ -40,7 +44,7 @@ class FlowerClient:
         return Evaluation(_numbers({"loss": loss, **metrics}), examples)
 
     def _names_of(self, arrays: Sized) -> Sequence[str]:
-        return self._names or list(map(str, range(len(arrays))))
+        return self._names or [str(position) for position in range(len(arrays))]
 
     def _named(self, parameters: Sequence[Any]) -> dict[str, Array]:
         names = self._names_of(parameters)

@@ -13,7 +13,11 @@ OTHERS = "(others)"
 
 
 def split_cost(costs: Mapping[str, float], sizes: Sequence[float], padded: float) -> list[Costs]:
-    """Each request's share of a batch's costs: with the padding's cost smeared over them, and without."""
+    """Returns each request's share of a batch's costs, in proportion to its size.
+
+    `<kind>_with_smear` includes a part of the padding's cost. `<kind>_no_smear` is the request's part
+    of the `padded` size, and so leaves that out.
+    """
     wholes = {"with_smear": sum(sizes), "no_smear": padded}
     return [
         {
@@ -32,7 +36,7 @@ def add_costs(totals: Costs, costs: Mapping[str, float]) -> None:
 
 
 def whole_costs(costs: Costs) -> Costs:
-    """With shared work counted in, by its shares with smear, which add up to all of it."""
+    """Returns one total for each kind. Shared work counts by its shares with smear, which sum to it."""
     whole: Costs = {}
     for kind, cost in costs.items():
         if not kind.endswith("_no_smear"):
@@ -41,12 +45,14 @@ def whole_costs(costs: Costs) -> Costs:
 
 
 class Ledger:
-    """Starts meters, and adds up what they read. Clients past the first `MAX_CLIENTS` share one row."""
+    """A ledger starts meters and adds up their costs. Clients past the first `MAX_CLIENTS` share one row."""
 
     def __init__(self, settings: Settings, measurements: Callable[..., CostMeasurement]) -> None:
         self._kinds = [choice.kind for choice in settings.cost.measurements]
         self._measurements = measurements
-        self.times = {k for k in self._kinds if getattr(measurements(k, CostContext()), "is_time", False)}
+        self.times = {
+            kind for kind in self._kinds if getattr(measurements(kind, CostContext()), "is_time", False)
+        }
         self._kernels: dict[str, Costs] = {}
         self._clients: dict[str, Costs] = {}
         self._lock = threading.Lock()
@@ -55,12 +61,13 @@ class Ledger:
         return Meter(context, self._kinds, self._measurements)
 
     def charge(self, context: CostContext, costs: Mapping[str, float]) -> None:
-        """Count one request."""
+        """Adds one request and its costs to the context's kernel and client."""
         self._add(context.kernel, context.client, {"requests": 1, **costs})
 
     def share(self, kernel: str, costs: Mapping[str, float], clients: Sequence[str], padded: int) -> None:
-        """Split the costs of shared work over the clients that it was done for."""
-        for client, part in zip(clients, split_cost(costs, [1] * len(clients), padded), strict=True):
+        """Splits the costs of shared work over the clients that it was done for."""
+        parts = split_cost(costs, [1] * len(clients), padded)
+        for client, part in zip(clients, parts, strict=True):
             self._add(kernel, client, part)
 
     def by_kernel(self) -> dict[str, Costs]:

@@ -15,7 +15,7 @@ from ..tensors.pytorch import torch_device
 
 @dataclass(slots=True)
 class CostContext:
-    """The work that is being measured. Whoever does it counts `bytes` as they pass."""
+    """This names the work that is being measured. Whoever does it counts `bytes` as they pass."""
 
     kernel: str = ""
     client: str = ""
@@ -24,7 +24,7 @@ class CostContext:
 
 
 class CostMeasurement(Configurable, ABC):
-    """Starts when it is built."""
+    """A measurement reads a counter when it is built, and reports how far that has risen since."""
 
     is_time: ClassVar[bool] = False
     """True if it counts seconds."""
@@ -36,10 +36,10 @@ class CostMeasurement(Configurable, ABC):
 
     @abstractmethod
     def read(self) -> float:
-        """A counter that only rises."""
+        """Returns the value of a counter that only rises."""
 
     def total(self) -> float:
-        """The cost so far."""
+        """Returns the cost so far."""
         return self.read() - self._start
 
 
@@ -98,7 +98,7 @@ class NoOp(CostMeasurement):
 
 
 class Meter:
-    """Several measurements of the same work, by kind."""
+    """A meter takes several kinds of measurement of the same work."""
 
     def __init__(
         self, context: CostContext, kinds: Iterable[str], measurements: Callable[..., CostMeasurement]
@@ -106,5 +106,9 @@ class Meter:
         self._running = {kind: measurements(kind, context) for kind in kinds}
 
     def totals(self) -> dict[str, float]:
-        """The costs so far, without those that are zero."""
-        return {kind: cost for kind, running in self._running.items() if (cost := running.total())}
+        """Returns the costs so far by kind, without those that are zero."""
+        costs = {}
+        for kind, measurement in self._running.items():
+            if cost := measurement.total():
+                costs[kind] = cost
+        return costs

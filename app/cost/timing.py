@@ -12,23 +12,27 @@ App = Callable[[Any, Any, Any], Awaitable[None]]
 
 
 def server_timing(costs: Mapping[str, float], ledger: Ledger, total: float | None = None) -> str:
-    """Times are in milliseconds. The header has no other unit, so other costs are descriptions."""
-    parts = [
-        re.sub(r"[^A-Za-z0-9_.-]", "_", kind)
-        + (f";dur={cost * 1000:.3f}" if kind in ledger.times else f";desc={cost:.15g}")
-        for kind, cost in costs.items()
-    ]
-    return ", ".join(parts if total is None else [*parts, f"total;dur={total * 1000:.3f}"])
+    """Returns the header's value. Times are in milliseconds, and other costs go in descriptions."""
+    parts = []
+    for kind, cost in costs.items():
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", kind)
+        value = f"dur={cost * 1000:.3f}" if kind in ledger.times else f"desc={cost:.15g}"
+        parts.append(f"{name};{value}")
+    if total is not None:
+        parts.append(f"total;dur={total * 1000:.3f}")
+    return ", ".join(parts)
 
 
 class CostMiddleware:
-    """Measures every request of an ASGI app, and charges it to its route's template.
+    """This middleware measures every request of an ASGI app, and charges it to its route's template.
 
     A route may run on any thread, so `cpu` is the whole process's while the request lasts.
     """
 
     def __init__(self, app: App, ledger: Ledger, client_of: Callable[[Any], str] = lambda scope: "") -> None:
-        self._app, self.ledger, self._client_of = app, ledger, client_of
+        self.ledger = ledger
+        self._app = app
+        self._client_of = client_of
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
@@ -51,8 +55,6 @@ class CostMiddleware:
         try:
             return await self._app(scope, counted_receive, counted_send)
         finally:
-            context.kernel, context.client = (
-                getattr(scope.get("route"), "path", "other"),
-                self._client_of(scope),
-            )
+            context.kernel = getattr(scope.get("route"), "path", "other")
+            context.client = self._client_of(scope)
             self.ledger.charge(context, meter.totals())

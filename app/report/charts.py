@@ -1,6 +1,7 @@
-"""Charts as SVG, in which names stay text."""
+"""Draws charts as SVG, in which names stay text."""
 
 import io
+import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +27,8 @@ _STYLE = {
     "axes.titlelocation": "left",
     "axes.titleweight": "bold",
 }
-_MAX_CELLS, _MAX_LABELS = 400, 20
+_MAX_CELLS = 400
+_MAX_LABELS = 20
 
 
 def colour(run: int) -> str:
@@ -34,44 +36,50 @@ def colour(run: int) -> str:
 
 
 def curves(title: str, by_run: Mapping[int, Curve], names: Sequence[str]) -> Markup:
-    with _axes(title, svg := io.StringIO()) as axes:
-        lines = [
-            axes.plot(list(curve), list(curve.values()), color=colour(run), marker="." * (len(curve) < 30))[0]
-            for run, curve in by_run.items()
-        ]
+    """Returns a chart with a line for each run. The keys of `by_run` are positions in `names`."""
+    svg = io.StringIO()
+    with _axes(title, svg) as axes:
+        lines = []
+        for run, curve in by_run.items():
+            marker = "." if len(curve) < 30 else ""
+            lines += axes.plot(list(curve), list(curve.values()), color=colour(run), marker=marker)
         axes.legend(lines, [_label(names[run]) for run in by_run], frameon=False)
         axes.grid(alpha=0.25)
     return _inline(svg)
 
 
 def participation(title: str, history: Sequence[Record], run: int) -> Markup:
-    """A cell for each client and iteration. Where there are too many, a cell is shaded for several."""
-    clients = sorted({client for record in history for client in record.clients}, key=_naturally)
-    rows, first, last = (
-        {client: row for row, client in enumerate(clients)},
-        history[0].iteration,
-        history[-1].iteration,
-    )
+    """Returns a grid of clients by iterations. If there are too many, one cell stands for several."""
+    clients = sorted({client for record in history for client in record.clients}, key=_natural_order)
+    rows = {client: row for row, client in enumerate(clients)}
+    first = history[0].iteration
+    last = history[-1].iteration
     places = [(rows[client], record.iteration) for record in history for client in record.clients]
-    spans, sizes = [(-0.5, len(clients) - 0.5), (first - 0.5, last + 0.5)], (len(clients), last - first + 1)
-    cells = np.histogramdd(np.array(places), np.minimum(sizes, _MAX_CELLS), spans)[0]
+    top, bottom = -0.5, len(clients) - 0.5
+    left, right = first - 0.5, last + 0.5
+    sizes = len(clients), last - first + 1
+    bins = np.minimum(sizes, _MAX_CELLS)
+    cells, _ = np.histogramdd(np.array(places), bins, [(top, bottom), (left, right)])
     shades = matplotlib.colors.LinearSegmentedColormap.from_list("", ["white", colour(run)])
-    with _axes(title, svg := io.StringIO()) as axes:
-        extent = (*spans[1], *spans[0][::-1])
+    svg = io.StringIO()
+    with _axes(title, svg) as axes:
+        extent = left, right, bottom, top
         axes.imshow(cells, shades, aspect="auto", interpolation="none", vmin=0, extent=extent)
         if max(sizes) <= 60:  # room for a line between the cells
-            axes.hlines(np.arange(*spans[0]), *spans[1], "white", linewidth=0.6)
-            axes.vlines(np.arange(*spans[1]), *spans[0], "white", linewidth=0.6)
-        shown = range(0, len(clients), -(-len(clients) // _MAX_LABELS))
+            axes.hlines(np.arange(top, bottom), left, right, "white", linewidth=0.6)
+            axes.vlines(np.arange(left, right), top, bottom, "white", linewidth=0.6)
+        shown = range(0, len(clients), math.ceil(len(clients) / _MAX_LABELS))
         axes.set_yticks(shown, [_label(clients[row]) for row in shown], fontsize=7)
     return _inline(svg)
 
 
 @contextmanager
 def _axes(title: str, svg: io.StringIO) -> Iterator[Any]:
+    """Yields axes to draw on, and writes their figure to `svg` when the block ends."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser brings its own fonts
-        axes = (figure := Figure((4.0, 2.8), layout="constrained")).subplots()
+        figure = Figure((4.0, 2.8), layout="constrained")
+        axes = figure.subplots()
         axes.set(title=_label(title, 40), xlabel="iteration")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         yield axes
@@ -79,14 +87,15 @@ def _axes(title: str, svg: io.StringIO) -> Iterator[Any]:
 
 
 def _inline(svg: io.StringIO) -> Markup:
-    """Matplotlib has escaped the text in it."""
-    return Markup("".join(svg.getvalue().partition("<svg")[1:]))
+    """Drops the XML prologue. The rest is safe markup, since Matplotlib has escaped the text in it."""
+    _, tag, rest = svg.getvalue().partition("<svg")
+    return Markup(tag + rest)
 
 
-def _label(name: str, most: int = 32) -> str:
+def _label(name: str, max_length: int = 32) -> str:
     name = name if name.isprintable() else ascii(name)
-    return name if len(name) <= most else f"{name[: most // 2]}…{name[-most // 2 :]}"
+    return name if len(name) <= max_length else f"{name[: max_length // 2]}…{name[-max_length // 2 :]}"
 
 
-def _naturally(name: str) -> str:
+def _natural_order(name: str) -> str:
     return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)

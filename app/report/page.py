@@ -13,28 +13,25 @@ from ..state.summary import Totals
 from . import charts
 from .runs import Run
 
-_MAX_METRICS, _MAX_CLIENTS = 12, 50
+_MAX_METRICS = 12
+_MAX_CLIENTS = 50
 
 
 def page(runs: Sequence[Run]) -> str:
+    """Returns the HTML of a report that compares these runs."""
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": _figure, "colour": charts.colour, "costs": _costs}
+    environment.filters |= {"figure": _format_number, "colour": charts.colour, "costs": _cost_table}
     names = [run.name for run in runs]
-    metrics = {kind: _commonest(runs, kind) for kind in ("evaluation", "training")}
-    curves = [
-        charts.curves(
-            f"{metric} ({kind})",
-            {n: getattr(run, kind)[metric] for n, run in enumerate(runs) if metric in getattr(run, kind)},
-            names,
-        )
-        for kind in metrics
-        for metric in metrics[kind]
-    ]
-    spent = {n: run.epsilon for n, run in enumerate(runs) if run.epsilon}
-    settings = {key: [_shown(run, key) for run in runs] for run in runs for key in run.summary.settings}
-    return environment.from_string((files(__package__) / "page.html").read_text("utf-8")).render(
+    metrics = {kind: _commonest_metrics(runs, kind) for kind in ("evaluation", "training")}
+    curves = [_chart(runs, kind, metric) for kind in metrics for metric in metrics[kind]]
+    spent = {number: run.epsilon for number, run in enumerate(runs) if run.epsilon}
+    settings = {
+        key: [_setting_text(run, key) for run in runs] for run in runs for key in run.summary.settings
+    }
+    template = (files(__package__) / "page.html").read_text("utf-8")
+    return environment.from_string(template).render(
         runs=runs,
         headline=metrics["evaluation"][:4],
         curves=curves,
@@ -46,39 +43,50 @@ def page(runs: Sequence[Run]) -> str:
             if len(set(values) - {"?"}) > 1 and key != "job.state_dir"
         },
         participation=[
-            charts.participation(run.name, run.history, n) for n, run in enumerate(runs) if run.history
+            charts.participation(run.name, run.history, number)
+            for number, run in enumerate(runs)
+            if run.history
         ],
     )
 
 
-def _commonest(runs: Sequence[Run], kind: str) -> list[str]:
-    """Clients name the metrics, so there may be any number of them."""
+def _chart(runs: Sequence[Run], kind: str, metric: str) -> str:
+    by_run = {}
+    for number, run in enumerate(runs):
+        curves = getattr(run, kind)
+        if metric in curves:
+            by_run[number] = curves[metric]
+    return charts.curves(f"{metric} ({kind})", by_run, [run.name for run in runs])
+
+
+def _commonest_metrics(runs: Sequence[Run], kind: str) -> list[str]:
+    """Returns the metrics with the most points. Clients name them, so there may be any number."""
     points: Counter[str] = Counter()
     for run in runs:
         points.update({metric: len(curve) for metric, curve in getattr(run, kind).items()})
     return sorted(metric for metric, _ in points.most_common(_MAX_METRICS))
 
 
-def _shown(run: Run, key: str) -> str:
-    """A run that recorded no settings shows `?`."""
-    value = run.summary.settings.get(key, "" if run.summary.settings else "?")
-    return (
-        value
-        if isinstance(value, str)
-        else ""
-        if value in (None, {}, [])
-        else json.dumps(value, ensure_ascii=False)
-    )
+def _setting_text(run: Run, key: str) -> str:
+    """Returns a setting as text, or `?` if the run recorded no settings."""
+    if not run.summary.settings:
+        return "?"
+    value = run.summary.settings.get(key)
+    if value in (None, {}, []):
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _costs(totals: Totals) -> dict[str, Any]:
-    """The costliest rows first, and the kinds of cost that they have."""
+def _cost_table(totals: Totals) -> dict[str, Any]:
+    """Returns the costliest rows first, and the kinds of cost that they have."""
     rows = {name: whole_costs(costs) for name, costs in totals.items()}
     kinds = list(dict.fromkeys(kind for row in rows.values() for kind in row))
-    by = next((kind for kind in kinds if kind != "requests"), "requests")
-    ranked = sorted(rows.items(), key=lambda item: -item[1].get(by, 0))
+    ranked_by = next((kind for kind in kinds if kind != "requests"), "requests")
+    ranked = sorted(rows.items(), key=lambda item: -item[1].get(ranked_by, 0))
     return {"kinds": kinds, "rows": ranked[:_MAX_CLIENTS], "more": len(ranked[_MAX_CLIENTS:])}
 
 
-def _figure(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+def _format_number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
