@@ -5,12 +5,12 @@
 
 import lazy_loader
 
-_NEED_TORCH = {"Embedding", "EmbeddingBag", "TorchModel", "TorchTask"}
+_NEED_AN_EXTRA = {"Embedding", "EmbeddingBag", "TorchModel", "TorchTask", "Splitter", "SplitSession"}
 
 __getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
 
-# `import *` and `help()` load every listed name, and they must work without PyTorch.
-__all__ = [name for name in _names if name not in _NEED_TORCH]
+# `import *` and `help()` load every listed name, and they must work with no extra.
+__all__ = [name for name in _names if name not in _NEED_AN_EXTRA]
 
 
 def __dir__() -> list[str]:

@@ -2,17 +2,26 @@
 
 from .app.adapters.flower import FlowerClient as FlowerClient
 from .app.adapters.pytorch import TorchModel as TorchModel, TorchTask as TorchTask
+from .app.aggregator.accumulator import Accumulator as Accumulator
+from .app.aggregator.aggregator import Aggregator as Aggregator
 from .app.cache.devices.device import CacheDevice as CacheDevice
 from .app.cache.initializers import Initializer as Initializer
 from .app.cache.modules import Embedding as Embedding, EmbeddingBag as EmbeddingBag
 from .app.cache.stores.store import RowStore as RowStore
-from .app.client.client import Client as Client
-from .app.cost.ledger import split_cost as split_cost
+from .app.cache.table import Table as Table
+from .app.client.halves import ClientProtocol as ClientProtocol, ClientStage as ClientStage
+from .app.client.memory import Memory as Memory
+from .app.client.tables import RemoteTable as RemoteTable
+from .app.client.transport import Transport as Transport
+from .app.cost.ledger import Ledger as Ledger, split_cost as split_cost
 from .app.cost.measurements import CostContext as CostContext, CostMeasurement as CostMeasurement
 from .app.errors import (
+    CommitError as CommitError,
     KernelyardError as KernelyardError,
     Refusal as Refusal,
     SettingsError as SettingsError,
+    StateError as StateError,
+    TensorError as TensorError,
 )
 from .app.kernels.aggregation.kernel import (
     CollectingKernel as CollectingKernel,
@@ -21,22 +30,47 @@ from .app.kernels.aggregation.kernel import (
 from .app.kernels.optimizers.kernel import OptimizerKernel as OptimizerKernel
 from .app.kernels.optimizers.rule import RuleKernel as RuleKernel
 from .app.kernels.params_info import ParamsInfo as ParamsInfo, serves as serves
+from .app.messages import events as events
+from .app.messages.commit import Commit as Commit, Record as Record
+from .app.messages.events import Event as Event
+from .app.messages.identity import Identity as Identity
 from .app.messages.requests import Reply as Reply, Request as Request, Tensors as Tensors
 from .app.messages.task import Share as Share, Task as Task
 from .app.messages.training import Evaluation as Evaluation, Plan as Plan, Update as Update
+from .app.rounds.context import Context as Context
 from .app.rounds.hooks import Draw as Draw
+from .app.rounds.job import Job as Job
 from .app.rounds.kernels import RoundKernel as RoundKernel
-from .app.rounds.protocols import Protocol as Protocol
-from .app.service.identity import Identity as Identity
+from .app.rounds.observer import Observer as Observer, Watched as Watched
+from .app.rounds.outcomes import (
+    Failed as Failed,
+    NewModel as NewModel,
+    Remember as Remember,
+    Waiting as Waiting,
+)
+from .app.rounds.protocol import Protocol as Protocol
+from .app.rounds.round import Opening as Opening, Round as Round
+from .app.rounds.stage import Stage as Stage
+from .app.service.authentication import Authenticator as Authenticator
+from .app.service.service import Service as Service
 from .app.simulation.partitions import dirichlet as dirichlet, iid as iid, label_shards as label_shards
+from .app.simulation.simulation import Result as Result, Simulation as Simulation
 from .app.split.operators.info import OperatorInfo as OperatorInfo, Unsplittable as Unsplittable
+from .app.split.session import SplitSession as SplitSession
+from .app.split.splitter import Splitter as Splitter
 from .app.split.strategy import SplitOpKey as SplitOpKey, SplitStrategy as SplitStrategy
-from .app.stages.stage import Stage as Stage
-from .app.state.commit import Commit as Commit
+from .app.state.store import Manifest as Manifest, Snapshot as Snapshot, StateStore as StateStore
+from .app.state.tokens import Tokens as Tokens
+from .app.tensors.changes import Flat as Flat
+from .app.tensors.model import Model as Model
+from .app.tensors.source import TensorSource as TensorSource
 from .app.tensors.spec import TensorSpec as TensorSpec
+from .config.client import ClientSettings as ClientSettings
 from .config.options import Options as Options
 from .config.settings import Settings as Settings
 from .containers.base import TypedContainer as TypedContainer
+from .containers.client import ClientContainer as ClientContainer
+from .containers.client_face import Client as Client
 from .containers.container import (
     Container as Container,
     build_container as build_container,

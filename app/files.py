@@ -1,11 +1,9 @@
 """Writes that survive a crash."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -58,29 +56,3 @@ def only_writer(folder: Path, what: str, advice: str = "") -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-class Journal:
-    """A journal is a file with one JSON value on each line."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def read(self) -> list[Any]:
-        """Returns the values in order. It passes over a line that is cut short or damaged."""
-        if not self.path.exists():
-            return []
-        *lines, _unfinished = self.path.read_bytes().split(b"\n")
-        values = []
-        for line in lines:
-            with suppress(ValueError):
-                values.append(json.loads(line))
-        return values
-
-    def append(self, value: Any) -> None:
-        """Adds a value durably, after removing any last line that a crash cut short."""
-        with self.path.open("a+b") as file:
-            file.seek(max(0, file.tell() - 1))
-            if file.read(1) not in (b"", b"\n"):
-                file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
-        write_file(self.path, [json.dumps(value).encode() + b"\n"], "ab")

@@ -101,8 +101,16 @@ class InitializerChoice(Choice):
     family = "initializers"
 
 
-class StoreChoice(Choice):
+class RowStoreChoice(Choice):
     family = "row_stores"
+
+
+class StateChoice(Choice):
+    family = "state_stores"
+
+
+class ObserverChoice(Choice):
+    family = "observers"
 
 
 class ExecutorChoice(Choice):
@@ -110,7 +118,7 @@ class ExecutorChoice(Choice):
 
 
 class StageChoice(Choice):
-    """For a family of stages."""
+    """A choice from one of the families of stages."""
 
 
 class CompressionChoice(StageChoice):
@@ -128,7 +136,7 @@ class MechanismChoice(StageChoice):
 
 
 def choices_in(value: object, at: Key = ()) -> Iterator[tuple[Key, Choice]]:
-    """Every choice at any depth of the settings, with its key."""
+    """Yields every choice at any depth of the settings, with its key."""
     if isinstance(value, Choice):
         yield at, value
     elif isinstance(value, BaseModel | list | dict):

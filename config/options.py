@@ -104,6 +104,10 @@ class _CaseFolder(BeforeValidator):
 
 AnyCase = _CaseFolder(lambda value: value.lower() if isinstance(value, str) else value)
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_seconds, json_schema_input_type=float | str)]
+Patience = Annotated[
+    float, Field(ge=0, allow_inf_nan=True), BeforeValidator(_seconds, json_schema_input_type=float | str)
+]
+"""Seconds that may also be none at all, or without end."""
 
 
 def validate(model: type[M], values: Mapping[str, Any], at: Key = ()) -> M:

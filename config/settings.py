@@ -1,20 +1,17 @@
 """The settings of a job. Each attribute's docstring is its help text."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     ByteSize,
     Field,
     JsonValue,
-    PrivateAttr,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from ..app.errors import SettingsError
 from .choices import (
     AggregationChoice,
     CompressionChoice,
@@ -23,21 +20,22 @@ from .choices import (
     ExecutorChoice,
     InitializerChoice,
     MechanismChoice,
+    ObserverChoice,
     OneOrMore,
     OptimizerChoice,
     ProtocolChoice,
     RoundChoice,
     RowOptimizerChoice,
-    StoreChoice,
+    RowStoreChoice,
+    StateChoice,
     TaskChoice,
 )
-from .fields import single_items
-from .options import AnyCase, Seconds, Section, problems_of
-from .origins import Origins
+from .document import Document
+from .options import AnyCase, Seconds, Section
 from .split import SplitSettings
 
 MAX_CLIENTS = 1_000_000
-OPTIONAL_CHOICES = ("optimizer", "privacy", "compression", "correction")
+OPTIONAL_CHOICES = ("optimizer", "privacy")
 
 Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 
@@ -106,7 +104,7 @@ class TableSettings(Section):
     """How many rows stay on the device. It changes speed, never results."""
     init: InitializerChoice = InitializerChoice(kind="normal")
     optimizer: RowOptimizerChoice = RowOptimizerChoice(kind="adagrad")
-    store: StoreChoice | None = None
+    store: RowStoreChoice | None = None
     """By default `disk` if the job has a state folder, and `memory` if not."""
     flush_interval: Seconds | None = None
     """A served push is durable once it is acknowledged. With this, it is durable within so many seconds."""
@@ -169,7 +167,7 @@ class Rule(Section):
         return rule | {"optimizer": None, "buffer": True} if unoptimized and rule["optimizer"] else rule
 
 
-class Settings(Section):
+class Settings(Document):
     """Everything that configures a job. Every section is optional."""
 
     job: JobSettings = Field(default_factory=JobSettings)
@@ -185,9 +183,14 @@ class Settings(Section):
     rules: list[Rule] = Field(default_factory=list)
     privacy: MechanismChoice | None = None
     """Differential privacy, as in `{clip: 1, epsilon: 8}`."""
-    compression: CompressionChoice | None = None
-    correction: CorrectionChoice | None = None
-    """Against the drift of clients with unlike data."""
+    compression: OneOrMore[CompressionChoice] = Field(default_factory=list)
+    """How uploads and downloads are made smaller. An update passes a list in its order."""
+    correction: OneOrMore[CorrectionChoice] = Field(default_factory=list)
+    """What keeps clients with unlike data from drifting apart. An update passes a list in its order."""
+    state: StateChoice = StateChoice(kind="folder")
+    """Where the commits, journals and tokens are stored."""
+    observers: OneOrMore[ObserverChoice] = Field(default_factory=list)
+    """What hears of the job's events, besides `log` and `summary`, which every job has."""
     plugins: OneOrMore[str] = Field(default_factory=list)
     """Functions that register into the container, as `package.module:function`."""
     cost: CostSettings = Field(default_factory=CostSettings)
@@ -199,38 +202,10 @@ class Settings(Section):
     server: ServerSettings = Field(default_factory=ServerSettings)
     simulation: SimulationSettings = Field(default_factory=SimulationSettings)
 
-    _origins: Origins = PrivateAttr(default_factory=Origins)
-
-    def __init__(self, /, **values: Any) -> None:
-        origins = Origins(singles=tuple(single_items(type(self), values)))
-        try:
-            super().__init__(**values)
-        except ValidationError as error:
-            raise SettingsError(origins.locate(problems_of(error, type(self)))) from None
-        self._origins = origins
-
-    @property
-    def origins(self) -> Origins:
-        return self._origins
-
     @property
     def population(self) -> int:
         """How many clients a simulation has."""
         return self.simulation.population or self.rounds.clients
-
-    def only_means(self, reason: str) -> str | None:
-        """For a feature that needs every aggregation to be a mean: its complaint, if one is not."""
-        rules = [self.aggregation, *(rule.aggregation for rule in self.rules if rule.aggregation)]
-        return next(
-            (f"can't work with {r.kind}: {reason}" for r in rules if r.kind not in ("fedavg", "mean")), None
-        )
-
-    def read_from(self, origins: Origins) -> Self:
-        """A copy that knows where its values came from, with its paths made absolute."""
-        origins = origins.with_singles(self._origins.singles)
-        settings: Self = origins.anchor(self)
-        settings._origins = origins
-        return settings
 
     @field_validator(*OPTIONAL_CHOICES, mode="before")
     @classmethod

@@ -83,7 +83,7 @@ class CheckedSettings(providers.Provider[Settings]):
         yield from super().related
 
     def __deepcopy__(self, memo: Any) -> "CheckedSettings":
-        copied = CheckedSettings()
+        copied = type(self)()
         memo[id(self)] = copied
         copied.plugins = dict(self.plugins)
         self._copy_overridings(copied, memo)

@@ -17,6 +17,7 @@ from ..config.choices import (
     StageChoice,
     choices_in,
 )
+from ..config.document import Document
 from ..config.options import validate
 from ..config.settings import Settings
 from .devices import check_device
@@ -24,56 +25,67 @@ from .family import Registry
 from .references import resolve
 
 
-def folders_for(settings: Settings, key: Key) -> list[Path]:
-    """Where to look for the code that a setting names: beside its own file first."""
+def folders_for(settings: Document, key: Key) -> list[Path]:
+    """Returns where to look for the code that a setting names: beside its own file first."""
     origin = settings.origins.nearest(key)
     return [*([origin.folder] if origin else []), *settings.origins.folders, Path.cwd()]
 
 
 def problems_in(settings: Settings, container: Any) -> list[Problem]:
-    """Check every choice, and then how they fit. Options get absolute paths and hidden secrets."""
-    problems, sound = [], []
+    """Checks every choice, and then how they fit. Options get absolute paths and hidden secrets."""
+    problems: list[Problem] = []
+    sound: list[tuple[Key, Choice]] = []
+    algorithms_are_sound = True
     for key, choice in choices_in(settings):
         family = getattr(container, choice.family)
         family = family.last_overriding or family
-        if isinstance(family, Registry):
-            found = list(_check_choice(settings, key, choice, family))
-            problems += found
-            sound += [] if found else [(key, choice)]
-    known = any(isinstance(choice, ProtocolChoice) for _, choice in sound)
-    quorum = container.protocol().quorum(settings) if known else settings.rounds.quorum
+        is_family = isinstance(family, Registry)
+        found = list(_check_choice(settings, key, choice, family)) if is_family else []
+        problems += found
+        if is_family and not found:
+            sound.append((key, choice))
+        elif isinstance(choice, ProtocolChoice | StageChoice):
+            algorithms_are_sound = False
+    algorithms = container.algorithms() if algorithms_are_sound else None
+    quorum = algorithms.protocol.quorum(settings) if algorithms else settings.rounds.quorum
+    kernels = []
     for key, choice in sound:
         if isinstance(choice, AggregationChoice):
-            problems += _check_quorum(settings, key, choice, container, quorum)
+            kernel = container.aggregation_kernels.or_none(
+                choice.kind, TensorSpec("float32"), **choice.options
+            )
+            problems += _check_quorum(settings, key, choice, kernel, quorum)
+            kernels += [(choice.kind, kernel)] if kernel else []
         elif isinstance(choice, RowOptimizerChoice):
-            if not container.optimizer_kernels.or_none(
-                choice.kind, TensorSpec("float32", layout="rows"), options=choice
-            ):
+            rows = TensorSpec("float32", layout="rows")
+            if not container.optimizer_kernels.or_none(choice.kind, rows, options=choice):
                 problems.append(Problem(key, f"{choice.kind} has no candidate for rows, as a RuleKernel has"))
-        elif isinstance(choice, ProtocolChoice):
-            problems += _unless_absent(key, container.protocol().problems(settings))
-        elif isinstance(choice, StageChoice | ExecutorChoice):
-            chosen = getattr(container, choice.family)(choice.kind)
-            problems += _unless_absent(key, (Problem(key, reason) for reason in chosen.problems(settings)))
+        elif isinstance(choice, ExecutorChoice):
+            problems += _own_problems(settings, key, getattr(container, choice.family), choice)
+    if algorithms:
+        problems += algorithms.problems(settings, kernels)
     try:
         check_device(container.ps_cache, settings.device)
     except KernelyardError as error:
         problems.append(Problem(("device",), str(error)))
-    if settings.population < settings.rounds.clients:
-        problems.append(
-            Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")
-        )
-    for name in "slow", "poisoners":
-        if getattr(settings.simulation, name) > (count := settings.population):
-            problems.append(Problem(("simulation", name), f"is more than the {count} clients that there are"))
-    return problems
+    return [*problems, *_check_population(settings)]
 
 
-def _unless_absent(key: Key, problems: Iterator[Problem]) -> list[Problem]:
+def _own_problems(settings: Settings, key: Key, family: Any, choice: Choice) -> list[Problem]:
+    """Asks a product what it can't work with."""
     try:
-        return list(problems)
+        return [Problem(key, reason) for reason in family(choice.kind).problems(settings)]
     except UnavailableError as error:
         return [Problem(key, str(error))]
+
+
+def _check_population(settings: Settings) -> Iterator[Problem]:
+    count = settings.population
+    if count < settings.rounds.clients:
+        yield Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")
+    for name in "slow", "poisoners":
+        if getattr(settings.simulation, name) > count:
+            yield Problem(("simulation", name), f"is more than the {count} clients that there are")
 
 
 def _check_choice(settings: Settings, key: Key, choice: Choice, family: Any) -> Iterator[Problem]:
@@ -95,18 +107,19 @@ def _check_choice(settings: Settings, key: Key, choice: Choice, family: Any) -> 
             yield from error.problems
         else:
             for name, value in settings.origins.anchor(options, key):
-                if name in choice.options and (
-                    value != getattr(options, name) or isinstance(value, SecretStr)
-                ):
+                has_changed = value != getattr(options, name) or isinstance(value, SecretStr)
+                if name in choice.options and has_changed:
                     choice.options[name] = value
 
 
 def _check_quorum(
-    settings: Settings, key: Key, choice: Choice, container: Any, quorum: int
+    settings: Settings, key: Key, choice: Choice, kernel: Any, quorum: int
 ) -> Iterator[Problem]:
-    kernel = container.aggregation_kernels.or_none(choice.kind, TensorSpec("float32"), **choice.options)
-    if (fewest := getattr(kernel, "fewest_updates", 1)) > quorum:
-        blamed = ("rounds", "quorum") if ("rounds", "quorum") in settings.origins.by_key else key
-        lever = "rounds.quorum" if quorum == settings.rounds.quorum else "protocol.size"
-        message = f"{choice} needs at least {fewest} updates, but a commit may hold {quorum}"
-        yield Problem(blamed, f"{message}. Raise {lever} to {fewest}")
+    fewest = getattr(kernel, "fewest_updates", 1)
+    if fewest <= quorum:
+        return
+    if ("rounds", "quorum") in settings.origins.by_key:
+        key = ("rounds", "quorum")
+    lever = "rounds.quorum" if quorum == settings.rounds.quorum else "the size of the protocol's commits"
+    message = f"{choice} needs at least {fewest} updates, but a commit may hold {quorum}"
+    yield Problem(key, f"{message}. Raise {lever} to {fewest}")

@@ -1,4 +1,4 @@
-"""The wiring. Nothing here is a singleton, so an override reaches all that is built after it."""
+"""The wiring of a server. No part is a singleton, so an override reaches all that is built after it."""
 
 import os
 import time
@@ -10,30 +10,38 @@ from dependency_injector.providers import Callable, Factory, Object, Provider, S
 from ..app.cache.devices.device import CacheDevice
 from ..app.cache.initializers import Initializer
 from ..app.cache.stores.store import RowStore
+from ..app.client.halves import ClientProtocol, ClientStage
+from ..app.client.participant import Attendee, Participant
 from ..app.cost.ledger import Ledger
 from ..app.cost.measurements import CostMeasurement
 from ..app.cost.timing import CostMiddleware
 from ..app.kernels.aggregation.kernel import AggregationKernel
 from ..app.kernels.optimizers.kernel import OptimizerKernel
 from ..app.kernels.params_info import serves
-from ..app.messages.task import Task
+from ..app.messages.task import Task, first_model
+from ..app.observers.log import Log
+from ..app.observers.summary import SummaryWriter
 from ..app.pool import Pool
 from ..app.rounds import hooks
+from ..app.rounds.choosing import Algorithms, chosen_protocol, chosen_stages
+from ..app.rounds.coordinator import Coordinator
 from ..app.rounds.dispatcher import Dispatcher
-from ..app.rounds.job import Job
 from ..app.rounds.kernels import RoundKernel
-from ..app.rounds.protocols import Protocol
-from ..app.service.identity import Authenticator, by_claim, by_token
-from ..app.service.tokens import Tokens
+from ..app.rounds.observer import Observe
+from ..app.rounds.pipeline import Pipeline
+from ..app.rounds.protocol import Protocol
+from ..app.rounds.stage import Stage
+from ..app.service.authentication import Authenticator, by_claim, by_token
 from ..app.simulation.executors.executor import Blueprint, Executor
-from ..app.simulation.simulation import Simulation, first_model
+from ..app.simulation.simulation import Simulation
 from ..app.split.operators.info import OperatorInfo
-from ..app.stages.pipeline import Pipeline, chosen_stages
-from ..app.stages.stage import Stage
-from ..app.state.store import Store
+from ..app.state.store import StateStore
+from ..app.state.tokens import Tokens
 from ..app.tensors.model import Model
+from ..config.client import ClientSettings
 from ..config.loading import Source, load
 from ..config.settings import Settings
+from . import algorithms as built_in
 from .base import Instance, TypedContainer, rewire
 from .cache import DEVICES, INITIALIZERS, ROW_STORES, DeviceSelector
 from .checked import CheckedSettings, Setting, owner, unchosen
@@ -43,15 +51,17 @@ from .family import Family
 from .inspection import description
 from .kernels import AGGREGATIONS, OPTIMIZERS
 from .matched import MatchedSelector, Matcher
+from .observers import chosen_observers
 from .references import deferred
-from .rounds import PROTOCOLS, ROUND_KERNELS
 from .split import OPERATOR_INFOS
-from .stages import COMPRESSIONS, CORRECTIONS, MECHANISMS
-from .tasks import TASKS, chosen_task
+from .state import STATE_STORES, chosen_store
+from .tasks import TASKS, chosen_task, first_model_of
+from .two_sided import TwoSided
 
 if TYPE_CHECKING:
     from ..app.aggregator.aggregator import Aggregator
     from ..app.cache.table import Table
+    from ..app.observers.metrics import Metrics
     from ..app.service.service import Service
     from ..app.split.session import SplitSession
     from ..app.split.splitter import Splitter
@@ -72,13 +82,9 @@ class Container(TypedContainer):
     clock: Provider[hooks.Clock] = Object(time.monotonic)
     selection: Provider[hooks.Selection] = Object(hooks.select_at_random)
     plan: Provider[hooks.Planner] = Callable(hooks.fixed_plan, checked)
-    on_commit: Provider[hooks.OnCommit] = Object(hooks.ignore_commit)
-    tokens: Provider[Tokens] = Factory(Tokens, checked)
-    authenticator: Provider[Authenticator] = Selector(
-        Setting(checked, "server.auth"), token=Callable(by_token, tokens), none=Object(by_claim)
-    )
+    on_commit: Provider[hooks.OnCommit | None] = Object(None)
 
-    # The families.
+    # The five families.
     ps_cache: DeviceSelector[CacheDevice] = DeviceSelector(
         Setting(checked, "device"), DEVICES, interface=CacheDevice
     )
@@ -89,7 +95,7 @@ class Container(TypedContainer):
         optimizer_matcher, OPTIMIZERS, interface=OptimizerKernel, chosen=Setting(checked, "optimizer")
     )
     round_kernels: Family[RoundKernel] = Family(
-        ROUND_KERNELS, interface=RoundKernel, chosen=Setting(checked, "rounds.extra")
+        built_in.ROUND_KERNELS, interface=RoundKernel, chosen=Setting(checked, "rounds.extra")
     )
     cost_measurements: Family[CostMeasurement] = Family(
         MEASUREMENTS, interface=CostMeasurement, chosen=Setting(checked, "cost.measurements")
@@ -97,12 +103,35 @@ class Container(TypedContainer):
     operator_infos: Family[OperatorInfo] = Family(
         OPERATOR_INFOS, interface=OperatorInfo, chosen=unchosen(checked)
     )
-    protocols: Family[Protocol] = Family(PROTOCOLS, interface=Protocol, chosen=Setting(checked, "protocol"))
-    compressions: Family[Stage] = Family(
-        COMPRESSIONS, interface=Stage, chosen=Setting(checked, "compression")
+
+    # The algorithms, and the client halves that simulated clients use.
+    stage_halves: Family[ClientStage] = Family(
+        built_in.STAGE_HALVES, interface=ClientStage, chosen=unchosen(checked)
     )
-    corrections: Family[Stage] = Family(CORRECTIONS, interface=Stage, chosen=Setting(checked, "correction"))
-    mechanisms: Family[Stage] = Family(MECHANISMS, interface=Stage, chosen=Setting(checked, "privacy"))
+    protocol_halves: Family[ClientProtocol] = Family(
+        built_in.PROTOCOL_HALVES, interface=ClientProtocol, chosen=unchosen(checked)
+    )
+    protocols: TwoSided[Protocol] = TwoSided(
+        built_in.PROTOCOLS, halves=protocol_halves, interface=Protocol, chosen=Setting(checked, "protocol")
+    )
+    compressions: TwoSided[Stage] = TwoSided(
+        built_in.COMPRESSIONS, halves=stage_halves, interface=Stage, chosen=Setting(checked, "compression")
+    )
+    corrections: TwoSided[Stage] = TwoSided(
+        built_in.CORRECTIONS, halves=stage_halves, interface=Stage, chosen=Setting(checked, "correction")
+    )
+    mechanisms: TwoSided[Stage] = TwoSided(
+        built_in.MECHANISMS, halves=stage_halves, interface=Stage, chosen=Setting(checked, "privacy")
+    )
+
+    # The other families.
+    state_stores: Family[StateStore] = Family(
+        STATE_STORES, interface=StateStore, chosen=Setting(checked, "state")
+    )
+    observers: Family[Observe] = Family(
+        {"log": Log, "summary": Factory(SummaryWriter, Callable(description, owner(checked)).provider)},
+        chosen=Setting(checked, "observers"),
+    )
     tasks: Family[Task] = Family(TASKS, interface=Task, chosen=Setting(checked, "job.task"))
     executors: Family[Executor] = Family(
         EXECUTORS, interface=Executor, chosen=Setting(checked, "simulation.executor")
@@ -110,18 +139,22 @@ class Container(TypedContainer):
     row_stores: Family[RowStore] = Family(ROW_STORES, interface=RowStore, chosen=unchosen(checked))
     initializers: Family[Initializer] = Family(INITIALIZERS, interface=Initializer, chosen=unchosen(checked))
 
-    # What is built from them.
-    protocol: Provider[Protocol] = protocols.provider.provided.call(Setting(checked, "protocol.kind"))
+    # The parts of a job.
     task: Provider[Task] = Callable(chosen_task, checked, tasks.provider)
-    first_model: Provider[Model] = Callable(first_model, checked, task.provider)
-    stages: Provider[Pipeline] = Callable(chosen_stages, checked, compressions, corrections, mechanisms)
+    first_model: Provider[Model] = Callable(first_model, checked, tasks=task.provider)
+    protocol: Provider[Protocol] = Callable(chosen_protocol, checked, protocols, protocol_halves)
+    stages: Provider[Pipeline] = Callable(
+        chosen_stages, checked, compressions, corrections, mechanisms, stage_halves
+    )
+    algorithms: Provider[Algorithms] = Factory(Algorithms, protocol, stages)
+    state_store: Provider[StateStore] = Callable(chosen_store, checked, state_stores.provider)
     pool: Provider[Pool] = Factory(Pool, Setting(checked, "compute.threads"))
     ledger: Provider[Ledger] = Factory(Ledger, checked, cost_measurements.provider)
-    store: Provider[Store] = Factory(Store, settings=checked)
     aggregator: "Provider[Aggregator]" = Factory(
         deferred("aggregator.aggregator:Aggregator"),
         settings=checked,
-        protocol=protocol,
+        gradients=protocol.provided.gradients,
+        device=ps_cache.provided.name,
         aggregation_kernels=aggregation_kernels.provider,
         optimizer_kernels=optimizer_kernels.provider,
         pool=pool,
@@ -134,6 +167,64 @@ class Container(TypedContainer):
         initializers=initializers.provider,
         row_stores=row_stores.provider,
     )
+    coordinator: Provider[Coordinator] = Factory(
+        Coordinator,
+        settings=checked,
+        algorithms=algorithms,
+        aggregators=aggregator.provider,
+        tables=embedding_table.provider,
+        ledger=ledger,
+        observers=Callable(chosen_observers, checked, observers.provider, on_commit),
+        selection=selection,
+        planner=plan,
+        clock=clock,
+    )
+    dispatcher: Provider[Dispatcher] = Factory(Dispatcher, round_kernels=round_kernels.provider)
+
+    # A job with simulated clients.
+    participant: Provider[Attendee] = Factory(
+        Participant, settings=ClientSettings(), stage_halves=stage_halves, protocol_halves=protocol_halves
+    )
+    worker: Provider[Attendee] = Factory(deferred(built_in.WORKER))
+    executor: Provider[Executor] = executors.provider.provided.call(
+        Setting(checked, "simulation.executor.kind")
+    )
+    blueprint: Provider[Blueprint] = Callable(blueprint_of, owner(checked))
+    simulation: Provider[Simulation] = Factory(
+        Simulation,
+        settings=checked,
+        task=task,
+        first_model=Callable(first_model_of, first_model=first_model.provider).provider,
+        stores=state_store.provider,
+        coordinators=coordinator.provider,
+        dispatchers=dispatcher.provider,
+        participants=participant.provider,
+        workers=worker.provider,
+        executor=executor,
+        blueprints=blueprint.provider,
+    )
+
+    # A job over HTTP.
+    tokens: Provider[Tokens] = Factory(Tokens, state_store)
+    authenticator: Provider[Authenticator] = Selector(
+        Setting(checked, "server.auth"), token=Callable(by_token, tokens), none=Object(by_claim)
+    )
+    metrics: "Provider[Metrics]" = Factory(deferred("observers.metrics:Metrics"))
+    service: "Provider[Service]" = Factory(
+        deferred("service.service:Service"),
+        settings=checked,
+        store=state_store,
+        first_model=first_model.provider,
+        task=task.provider,
+        coordinators=coordinator.provider,
+        dispatchers=dispatcher.provider,
+        authenticator=authenticator,
+        tokens=tokens,
+        metrics=metrics,
+    )
+    cost_middleware: Provider[CostMiddleware] = Factory(CostMiddleware, ledger=ledger)
+
+    # Split models.
     splitter: "Provider[Splitter]" = Factory(
         deferred("split.splitter:Splitter", "split"),
         checked,
@@ -143,44 +234,10 @@ class Container(TypedContainer):
     split_session: "Provider[SplitSession]" = Factory(
         deferred("split.session:SplitSession", "split"), splitter=splitter
     )
-    job: Provider[Job] = Factory(
-        Job,
-        settings=checked,
-        protocol=protocol,
-        aggregators=aggregator.provider,
-        stores=store.provider,
-        tables=embedding_table.provider,
-        stages=stages,
-        ledger=ledger,
-        selection=selection,
-        planner=plan,
-        on_commit=on_commit,
-        clock=clock,
-        description=Callable(description, owner(checked)).provider,
-    )
-    dispatcher: Provider[Dispatcher] = Factory(Dispatcher, round_kernels=round_kernels.provider)
-    executor: Provider[Executor] = executors.provider.provided.call(
-        Setting(checked, "simulation.executor.kind")
-    )
-    blueprint: Provider[Blueprint] = Callable(blueprint_of, owner(checked))
-    simulation: Provider[Simulation] = Factory(
-        Simulation, checked, task, job.provider, dispatcher.provider, executor, blueprint.provider
-    )
-    service: "Provider[Service]" = Factory(
-        deferred("service.service:Service"),
-        settings=checked,
-        first_model=first_model.provider,
-        task=task.provider,
-        jobs=job.provider,
-        dispatchers=dispatcher.provider,
-        authenticator=authenticator,
-        tokens=tokens,
-    )
-    cost_middleware: Provider[CostMiddleware] = Factory(CostMiddleware, ledger=ledger)
 
 
 def build_container(settings: Settings | None = None) -> Container:
-    """A container whose choices and options are all checked. It opens nothing."""
+    """Returns a container whose choices and options are all checked. It opens nothing."""
     container = Container()
     if settings is not None:
         # Not an override, which `reset_override()` would undo.
@@ -192,5 +249,5 @@ def build_container(settings: Settings | None = None) -> Container:
 def load_settings(
     *sources: Source, set: Iterable[str] = (), environ: Mapping[str, str] | None = None
 ) -> Settings:
-    """Read files or presets in order, then `KERNELYARD_` variables, then `section.key=value` texts."""
+    """Reads files or presets in order, then `KERNELYARD_` variables, then `section.key=value` texts."""
     return load(sources, set, os.environ if environ is None else environ, check_further=build_container)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dependency_injector import providers
@@ -31,8 +31,6 @@ class Entry:
     plugin: str = ""
     params_info: ParamsInfo | None = None
     options: type[BaseModel] | None = None
-    extras: Mapping[str, Any] = field(default_factory=dict)
-    """The values of the keywords that a family's subclass adds to `register`."""
     adapter: Callable[[Any, Any], Any] | None = None
     unchecked_interface: type | None = None
     """The interface that the first product must be checked against."""
@@ -129,8 +127,7 @@ class Entry:
         self.unchecked_interface = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        extras = providers.deepcopy(self.extras, memo) if self.extras else {}
-        return replace(self, creator=_copy_creator(self.creator, memo), extras=extras)
+        return replace(self, creator=_copy_creator(self.creator, memo))
 
 
 def _copy_creator(creator: Any, memo: dict[int, Any]) -> Any:

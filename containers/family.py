@@ -284,8 +284,6 @@ class Keyed(Registry[T]):
         self._register(key, Entry(creator, options=options), replace)
 
     def _register(self, key: Hashable, entry: Entry, replace: bool) -> None:
-        """Add the entry. A subclass whose `register` has more keywords puts them in `entry.extras`."""
-
         def arrange(old: list[Entry], new: list[Entry]) -> list[Entry]:
             if old and not replace:
                 raise self._duplicate(key, old[0], new[0])

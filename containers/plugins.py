@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ..app.errors import Problem, cause
+from ..config.client import ClientSettings
 from ..config.settings import Settings
 from .checks import folders_for
 from .entry import registrar
@@ -21,7 +22,9 @@ GROUP = "kernelyard.plugins"
 logger = logging.getLogger("kernelyard")
 
 
-def load_plugins(settings: Settings, container: Any, outcomes: dict[str, str | None]) -> list[Problem]:
+def load_plugins(
+    settings: Settings | ClientSettings, container: Any, outcomes: dict[str, str | None]
+) -> list[Problem]:
     """Run the installed plugins and then the listed ones, except those that `outcomes` has seen.
 
     `outcomes` gains each plugin's reason for failing, or None. Returns a problem for each listed plugin

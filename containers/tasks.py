@@ -1,10 +1,12 @@
 """The built-in tasks."""
 
 from collections.abc import Callable
+from typing import Any
 
 from ..app.errors import Problem, SettingsError
 from ..app.messages.task import Task, as_task_error
 from ..app.simulation.digits import Digits
+from ..app.tensors.model import Model
 from ..config.settings import Settings
 
 TASKS = {
@@ -18,3 +20,9 @@ def chosen_task(settings: Settings, tasks: Callable[[str], Task]) -> Task:
     kind = settings.job.task_kind
     with as_task_error(f"building the task {kind}"):
         return tasks(kind)
+
+
+def first_model_of(task: Task, first_model: Any) -> Model:
+    """Asks the `first_model` provider. Unless that is overridden, it uses this task and builds no other."""
+    model: Model = first_model() if first_model.overridden else first_model(tasks=lambda: task)
+    return model

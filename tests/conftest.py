@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -145,6 +146,7 @@ def served(build, listen, tmp_path):
             container, clock = build(**sections), FakeClock()
             container.override_providers(clock=clock, **dict(fakes))
             service = stack.enter_context(container.service(model))
+            service.folder = Path(sections["job"]["state_dir"])
             service.url, service.clock = listen(service, lifespan="off"), clock
             return service
 
@@ -185,3 +187,32 @@ def cluster():
     ):
         client.setting = f"simulation.executor={{kind: dask, address: '{cluster.scheduler_address}'}}"
         yield client
+
+
+@pytest.fixture
+def run_page(write, shell):
+    """Runs a page of the manual, in order and in one folder, and returns how many blocks that took.
+
+    A block marked `title="name"` is saved as that file. Other `yaml` blocks must pass `check`, `sh` blocks
+    must succeed, and `python` blocks run as one program.
+    """
+
+    def run_page(page):
+        if page.name == "pytorch.md":
+            pytest.importorskip("torch")
+        blocks = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', page.read_text(), re.M | re.S)
+        program = []
+        for language, title, code in blocks:
+            if title:
+                write(title, code)
+            elif language == "yaml":
+                ky.build_container(ky.load_settings(write("example.yaml", code)))
+            elif language == "sh":
+                shell("bash", "-euo", "pipefail", "-c", code)
+            elif language == "python":
+                program.append(code)
+        if program:
+            shell("python", write("page.py", "\n".join(program)))
+        return len(blocks)
+
+    return run_page

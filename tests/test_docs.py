@@ -1,8 +1,4 @@
-"""Runs the manual. On each page, in order and in one folder:
-
-- a block marked `title="name"` is saved as that file;
-- other `yaml` blocks must pass `check`, `sh` blocks must succeed, and `python` blocks run as one program.
-"""
+"""Runs the manual."""
 
 import re
 import runpy
@@ -14,25 +10,12 @@ import kernelyard as ky
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.M | re.S)
+BLOCK = re.compile(r"^```.*?^```$", re.M | re.S)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run_and_the_links_lead_somewhere(page, write, shell):
-    program = []
-    if page.name == "pytorch.md":
-        pytest.importorskip("torch")
-    for language, title, code in BLOCK.findall(page.read_text()):
-        if title:
-            write(title, code)
-        elif language == "yaml":
-            ky.build_container(ky.load_settings(write("example.yaml", code)))
-        elif language == "sh":
-            shell("bash", "-euo", "pipefail", "-c", code)
-        elif language == "python":
-            program.append(code)
-    if program:
-        shell("python", write("page.py", "\n".join(program)))
+def test_the_examples_run_and_the_links_lead_somewhere(page, run_page):
+    run_page(page)
     links = re.findall(r"\]\((?!http)([^)#]+)", BLOCK.sub("", page.read_text()))
     assert [link for link in links if not (page.parent / link).exists()] == []
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.huge, pytest.mark.timeout(900)]
 
 TORCH = """
 import torch, kernelyard as ky

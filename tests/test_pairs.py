@@ -54,7 +54,7 @@ FEATURES = {
     "median": {"aggregation": "median"},
     "krum": {"aggregation": "krum"},
     "rules": {"rules": [{"match": "head", "freeze": True}]},
-    "privacy": {"privacy": {"clip": 100, "noise_multiplier": 0}},
+    "privacy": {"privacy": {"clip": 2, "noise_multiplier": 0.02}},
     "compression": {"compression": {"kind": "top_k", "fraction": 0.5}},
     "scaffold": {"correction": "scaffold"},
     "fedprox": {"correction": "fedprox"},
@@ -102,7 +102,9 @@ def container(write, request):
 def assert_trained(model, features):
     np.testing.assert_allclose(model["w"], 1, atol=0.1)
     np.testing.assert_allclose(model["head"], 0 if "rules" in features else 1, atol=0.1)
-    np.testing.assert_allclose(model["running_var"], 0.5, atol=1e-3)
+    np.testing.assert_allclose(model["running_var"], 0.5, atol=0.05 if "privacy" in features else 1e-3)
+    if "privacy" in features:  # all weights are pulled alike, so only noise of 2 * 0.02 / 5 sets them apart
+        assert 0.006 < model["w"].std() < 0.03
     assert model["turns"] == (0 if "privacy" in features else ITERATIONS)
 
 
@@ -112,7 +114,8 @@ def test_two_features_work_together_across_a_resume_or_are_refused(container, pa
         with pytest.raises(ky.SettingsError, match="can't work"):
             container(pair)
         return
-    container(pair, "job.iterations=3").simulation().run()
+    early = load_file(container(pair, "job.iterations=3").simulation().run().model)
+    assert (np.linalg.norm(early["w"]) < 6.1) == ("privacy" in pair)  # three steps, if each is clipped to 2
     assert_trained(load_file((result := container(pair).simulation().run()).model), pair)
     assert result.resumed_from == 3
     if "tables" in pair:

@@ -15,11 +15,27 @@ from ..kernels.compiled import all_finite
 from ..kernels.kernel import Kernel
 from ..kernels.optimizers.kernel import OptimizerKernel, Skip
 from ..tensors.model import Array, Model
+from ..tensors.source import TensorSource
 from ..tensors.spec import TensorSpec
-from .assignment import Lookup, Treatment
+from .treatments import Lookup, Treatment
 
 _SMALL = 1 << 13  # tensors under this are copied together, which costs less than a call for each
 _PACK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """A source's tensors in the groups' order. They are read only as their shards are needed."""
+
+    source: TensorSource
+    names: Sequence[str]
+
+    def __getitem__(self, places: slice) -> list[Array]:
+        return [self.source[name] for name in self.names[places]]
+
+
+Tensors = list[Array] | Pieces
+"""One model's tensors, in the order of the groups' specs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,27 +44,32 @@ class Shard:
 
     span: slice
     tensors: slice
-    """Positions in an update's list of arrays."""
+    """The places of its tensors in a model's `Tensors`."""
     part: slice | None
     shape: tuple[int, ...]
 
-    def read(self, arrays: list[Array]) -> Array:
-        """This shard of an update, contiguous."""
+    def read(self, model: Tensors) -> Array:
+        """Returns this shard of a model, contiguous."""
         if self.part is None:
+            arrays = model[self.tensors]
             # For tiny tensors, this takes half the time of `np.concatenate`.
-            joined = bytearray().join(map(np.ndarray.tobytes, arrays[self.tensors]))
-            return np.frombuffer(joined, arrays[self.tensors.start].dtype)
-        array: Array = arrays[self.tensors.start]
+            joined = bytearray().join(map(np.ndarray.tobytes, arrays))
+            return np.frombuffer(joined, arrays[0].dtype)
+        place = self.tensors.start
+        if isinstance(model, Pieces):
+            piece = model.source.read(model.names[place], self.part)
+            return np.ascontiguousarray(piece).reshape(self.shape)
+        array: Array = model[place]
         if not array.flags.c_contiguous:
-            array = arrays[self.tensors.start] = array.copy()
+            array = model[place] = array.copy()
         return array.reshape(-1)[self.part] if len(self.shape) == 1 else array
 
-    def copy_if_finite(self, arrays: list[Array], flat: Array) -> bool:
-        """Copy this shard of an update into an array that covers the group. False if it is not finite."""
-        return all_finite(self.read(arrays), copy_to=flat[self.span])
+    def copy_if_finite(self, model: Tensors, flat: Array) -> bool:
+        """Copies this shard of a model into an array that covers the group. False if it is not finite."""
+        return all_finite(self.read(model), copy_to=flat[self.span])
 
     def of(self, flat: Array) -> Array:
-        """This shard of an array that covers the group."""
+        """Returns this shard of an array that covers the group."""
         return flat[self.span].reshape(self.shape)
 
 
@@ -56,22 +77,26 @@ class Shard:
 class Group:
     """Tensors of one dtype and role, with the same choices and candidates."""
 
-    assignment: Treatment
+    treatment: Treatment
     aggregation: AggregationKernel | None
     optimizer: OptimizerKernel
     steps: int = 0
-    """Optimizer steps that its tensors had taken when it was formed."""
+    """How many optimizer steps its tensors had taken when it was formed."""
     specs: list[TensorSpec] = field(default_factory=list)
     shards: list[Shard] = field(default_factory=list)
     size: int = 0
 
     @property
     def dtype(self) -> str:
-        return self.assignment.spec.dtype
+        return self.treatment.spec.dtype
 
     @property
     def kernels(self) -> list[Kernel]:
         return [self.aggregation, self.optimizer] if self.aggregation else [self.optimizer]
+
+    @property
+    def weighted(self) -> bool:
+        return bool(self.aggregation and self.aggregation.weighted)
 
     @property
     def elementwise(self) -> bool:
@@ -79,14 +104,14 @@ class Group:
 
     def prefix(self, slot: str) -> str:
         """Optimizer state is stored as `kind/slot/tensor`, which doesn't depend on the grouping."""
-        return f"{self.assignment.optimizer and self.assignment.optimizer.kind}/{slot}/"
+        return f"{self.treatment.optimizer and self.treatment.optimizer.kind}/{slot}/"
 
     def join(self, tensors: Model, prefix: str = "") -> Array:
-        """A flat copy of this group's tensors."""
+        """Returns a flat copy of this group's tensors."""
         return np.concatenate([tensors[prefix + spec.name] for spec in self.specs], axis=None)
 
     def split(self, flat: Array) -> Iterator[tuple[str, Array]]:
-        """Each tensor's name and view."""
+        """Yields each tensor's name and view."""
         return ((name, flat[span].reshape(shape)) for name, span, shape in self._layout)
 
     @cached_property
@@ -96,13 +121,13 @@ class Group:
 
 
 def group_tensors(
-    assignments: Sequence[Treatment],
+    treatments: Sequence[Treatment],
     settings: Settings,
     aggregations: Lookup,
     optimizers: Lookup,
     stored: Model,
 ) -> list[Group]:
-    """Look up each tensor's kernels, once. An update's arrays follow the order of the groups' specs.
+    """Looks up each tensor's kernels, once, and groups the tensors that share them.
 
     A tensor whose optimizer state is not all in `stored`, as after a change of optimizer, starts afresh.
     """
@@ -111,24 +136,21 @@ def group_tensors(
         return family(choice.kind, spec, **({} if choice is usual else choice.options))
 
     groups: dict[object, Group] = {}
-    for assignment in sorted(assignments, key=lambda a: (a.spec.size, a.spec.name)):
-        spec, combine, move = assignment.spec, assignment.aggregation, assignment.optimizer
+    for treatment in sorted(treatments, key=lambda a: (a.spec.size, a.spec.name)):
+        spec = treatment.spec
+        combine = treatment.aggregation
+        move = treatment.optimizer
         group = Group(
-            assignment,
+            treatment,
             build(aggregations, combine, settings.aggregation, spec) if combine else None,
             build(optimizers, move, settings.optimizer, spec) if move else Skip(),
         )
-        if stored and all(
-            group.prefix(slot) + spec.name in stored for slot in ("steps", *group.optimizer.workspaces)
-        ):
+        slots = "steps", *group.optimizer.workspaces
+        if stored and all(group.prefix(slot) + spec.name in stored for slot in slots):
             group.steps = int(stored[group.prefix("steps") + spec.name])
         candidates = [(type(kernel), id(kernel.params_info)) for kernel in group.kernels]
-        key = (
-            (spec.dtype, spec.role, group.steps, id(combine), id(move), *candidates)
-            if group.elementwise
-            else spec.name
-        )
-        groups.setdefault(key, group).specs.append(spec)
+        likeness = spec.dtype, spec.role, group.steps, id(combine), id(move), *candidates
+        groups.setdefault(likeness if group.elementwise else spec.name, group).specs.append(spec)
 
     position = 0
     for group in groups.values():
@@ -144,16 +166,21 @@ def _whole(group: Group, position: int) -> Iterator[Shard]:
 
 
 def _cut(group: Group, position: int) -> Iterator[Shard]:
-    """Shards for a group whose specs rise in size, and whose first is at `position`."""
-    sizes, offset, index = [spec.size for spec in group.specs], 0, 0
-    most = max(_PACK, min(kernel.shard_size for kernel in group.kernels))
+    """Yields the shards of a group whose specs rise in size, and whose first is at `position`."""
+    sizes = [spec.size for spec in group.specs]
+    max_size = max(_PACK, min(kernel.shard_size for kernel in group.kernels))
+    offset = 0
+    index = 0
     while index < len(sizes):
-        first, size, index = index, sizes[index], index + 1
+        first = index
+        size = sizes[first]
+        index += 1
         while index < len(sizes) and sizes[index] < _SMALL and size + sizes[index] <= _PACK:
-            size, index = size + sizes[index], index + 1
+            size += sizes[index]
+            index += 1
         tensors = slice(position + first, position + index)
-        for start in range(0, size, most):
-            stop = min(size, start + most)
+        for start in range(0, size, max_size):
+            stop = min(size, start + max_size)
             part = slice(start, stop) if index == first + 1 else None
             yield Shard(slice(offset + start, offset + stop), tensors, part, (stop - start,))
         offset += size

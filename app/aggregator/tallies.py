@@ -13,12 +13,13 @@ from typing import IO, Any
 
 import numpy as np
 
+from ..errors import RegistrationError
 from ..kernels.aggregation.kernel import CollectingKernel, StreamingKernel
 from ..kernels.compiled import all_finite
 from ..tensors.model import Array, Summed, read_only
-from .groups import Group, Shard
+from .groups import Group, Shard, Tensors
 
-Updates = Sequence[list[Array]]
+Updates = Sequence[Tensors]
 
 _BATCH = 32  # bounds the packed copies of small tensors that are alive at once
 
@@ -31,10 +32,10 @@ class Tally:
         self.weights: list[float] = []
 
     def reserve(self, count: int) -> None:
-        """Make room for `count` more updates."""
+        """Makes room for `count` more updates."""
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
-        """False if a value is not finite."""
+        """Takes a shard of each update. Returns False if a value is not finite."""
         return all(all_finite(shard.read(update)) for update in updates)
 
     def unsettled(self, count: int) -> bool:
@@ -42,7 +43,7 @@ class Tally:
         return False
 
     def settle(self, shard: Shard, updates: Updates, weights: Array) -> object:
-        """The part of taking that can't be undone."""
+        """Does the part of taking that can't be undone."""
 
     def accept(self, weights: Array) -> None:
         self.weights += weights.tolist()
@@ -81,15 +82,18 @@ class Sums(Tally):
         if self._can_wait(len(updates)):
             free = self._rows[len(self.weights) - self._folded :]
             return all(map(shard.copy_if_finite, updates, free))
-        return super().take(shard, updates, weights) if self._folded else self.settle(shard, updates, weights)
+        if self._folded:
+            return super().take(shard, updates, weights)
+        return self.settle(shard, updates, weights)
 
     def unsettled(self, count: int) -> bool:
         return self._folded > 0 and not self._can_wait(count)
 
     def settle(self, shard: Shard, updates: Updates, weights: Array) -> bool:
         sums = self._workspace(shard)
-        for array in () if self._folded else sums.values():
-            array[...] = 0
+        if not self._folded:
+            for array in sums.values():
+                array[...] = 0
         waiting = self.weights[self._folded :]
         arrays = chain(map(shard.of, self._rows[: len(waiting)]), map(shard.read, updates))
         weights = np.concatenate([waiting, weights])
@@ -103,19 +107,20 @@ class Sums(Tally):
     def accept(self, weights: Array) -> None:
         waits = self._can_wait(len(weights))
         super().accept(weights)
-        self._folded = self._folded if waits else len(self.weights)
+        if not waits:
+            self._folded = len(self.weights)
 
     def clear(self) -> None:
         super().clear()
         self._folded = 0
 
     def result(self, shard: Shard, total_weight: float) -> Any:
-        """Once for each shard, and then `clear`."""
+        """Returns a shard of the aggregate. Call it once for each shard, and then call `clear`."""
         self._fold_waiting(shard)
         return self.kernel.finish(self._workspace(shard), total_weight)
 
     def export(self) -> dict[str, Array]:
-        """A copy of the sums, by `slot/tensor`. Then `clear`."""
+        """Returns a copy of the sums, by `slot/tensor`. Call `clear` afterwards."""
         for shard in self.group.shards:
             self._fold_waiting(shard)
         return {
@@ -125,7 +130,7 @@ class Sums(Tally):
         }
 
     def merge(self, sums: Summed, weight: float) -> None:
-        """Count one update of `weight`, and add the sums that it carries."""
+        """Takes one update of `weight`, and adds the sums that it carries."""
         others = {slot: self.group.join(sums, f"{slot}/") for slot in self._sums if sums}
         for shard in self.group.shards:
             if not self._folded or self._folded < len(self.weights):
@@ -154,14 +159,16 @@ class Copies(Tally):
     def __init__(self, group: Group, kernel: CollectingKernel, in_memory: int, folder: Path | None) -> None:
         super().__init__(group)
         self.kernel = kernel
-        self._in_memory, self._folder = in_memory, folder
+        self._in_memory = in_memory
+        self._folder = folder
         self._dtype = np.dtype(group.dtype)
         self._rows: list[Array] = []  # reused, as fresh pages cost more than the copy into them
         self._spill: IO[bytes] | None = None
 
     def reserve(self, count: int) -> None:
         wanted = len(self.weights) + count
-        if (missing := min(wanted, self._in_memory) - len(self._rows)) > 0:
+        missing = min(wanted, self._in_memory) - len(self._rows)
+        if missing > 0:
             self._rows += list(np.empty((missing, self.group.size), self._dtype))
         if wanted > self._in_memory and self._spill is None:
             self._spill = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -179,7 +186,8 @@ class Copies(Tally):
 
     def updates(self, shard: Shard, chosen: Sequence[int]) -> list[Array]:
         rows = self._rows[: len(self.weights)]
-        if self._spill and (spilled := len(self.weights) - len(rows)):
+        spilled = len(self.weights) - len(rows)
+        if self._spill and spilled:
             # A mapping for each shard, so that its pages leave our memory with it.
             rows += list(
                 np.asarray(np.memmap(self._spill, self._dtype, "r", shape=(spilled, self.group.size)))
@@ -198,7 +206,28 @@ class Copies(Tally):
 
     def _write(self, values: Array, position: int) -> None:
         assert self._spill
-        data, offset = values.reshape(-1).view(np.uint8).data, position * self._dtype.itemsize
+        data = values.reshape(-1).view(np.uint8).data
+        offset = position * self._dtype.itemsize
         while data:
             written = os.pwrite(self._spill.fileno(), data, offset)
-            data, offset = data[written:], offset + written
+            data = data[written:]
+            offset += written
+
+
+def tallies_for(groups: list[Group], memory: int, spill_dir: Path | None) -> dict[Group, Tally]:
+    """Returns a tally for each group. Those that keep copies share `memory` bytes."""
+    collected = [group for group in groups if isinstance(group.aggregation, CollectingKernel)]
+    update_bytes = sum(group.size * np.dtype(group.dtype).itemsize for group in collected)
+    in_memory = memory // max(1, update_bytes)
+
+    def tally(group: Group) -> Tally:
+        match group.aggregation:
+            case StreamingKernel() as kernel:
+                return Sums(group, kernel)
+            case CollectingKernel() as kernel:
+                return Copies(group, kernel, in_memory, spill_dir)
+            case None:
+                return Tally(group)
+        raise RegistrationError(f"{group.aggregation!r} is neither a StreamingKernel nor a CollectingKernel")
+
+    return {group: tally(group) for group in groups}

@@ -1,20 +1,23 @@
 """One version of the model, with the optimizer state that goes with it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..errors import CommitError, RegistrationError
+from ..errors import CommitError
 from ..kernels.compiled import all_finite, convert
 from ..kernels.optimizers.kernel import Skip
 from ..tensors.model import Array, Model, read_only
+from .by_kernels import Aggregate
 from .groups import Group, Shard
+from .layout import Layout
 
 
 @dataclass(frozen=True)
 class Part:
-    """A group's weights and optimizer state, flat. Once filled, it never changes."""
+    """A group's weights and optimizer state, flat. Once it is filled, it never changes."""
 
     group: Group
     weights: Array
@@ -30,33 +33,25 @@ class Part:
         return cls(group, group.join(model), state, group.steps)
 
     def successor(self) -> "Part":
-        """Space for the next version, which `advance` fills."""
+        """Returns space for the next version, which `fill` fills."""
         state = {slot: np.empty_like(array) for slot, array in self.state.items()}
         return Part(self.group, np.empty_like(self.weights), state, self.steps + 1)
 
-    def unoptimized(self) -> "Part":
-        """Space for the aggregate itself."""
-        return Part(replace(self.group, optimizer=Skip()), np.empty_like(self.weights), {}, 0)
-
-    def advance(self, old: "Part", shard: Shard, aggregate: Array, is_gradient: bool) -> None:
-        optimizer, weight = self.group.optimizer, shard.of(self.weights)
+    def fill(self, old: "Part", shard: Shard, aggregate: Any, is_gradient: bool) -> None:
+        """Takes the optimizer's step from `old`, for one shard."""
+        optimizer = self.group.optimizer
+        weight = shard.of(self.weights)
         state = {slot: shard.of(array) for slot, array in self.state.items()}
-        if np.shape(aggregate) != weight.shape:
-            choice = self.group.assignment.aggregation
-            raise RegistrationError(
-                f"{choice} gave shape {np.shape(aggregate)} for updates of shape {weight.shape}"
-            )
         with np.errstate(all="ignore"):
             if not isinstance(optimizer, Skip):
                 weight[...] = shard.of(old.weights)
                 for slot, array in state.items():
                     array[...] = shard.of(old.state[slot])
                 gradient = np.empty(weight.shape, np.promote_types(weight.dtype, np.float32))
-                aggregate = (
-                    convert(aggregate, gradient)
-                    if is_gradient
-                    else np.subtract(convert(weight, gradient), aggregate, out=gradient)
-                )
+                if is_gradient:
+                    aggregate = convert(aggregate, gradient)
+                else:
+                    aggregate = np.subtract(convert(weight, gradient), aggregate, out=gradient)
             optimizer.step(weight, aggregate, state, self.steps)
         if not all(map(all_finite, [weight, *state.values()])):
             raise CommitError(f"tensor {self._culprit(shard)!r} overflows {self.group.dtype} in this commit")
@@ -71,24 +66,48 @@ class Part:
 class Version:
     """An immutable model and optimizer state."""
 
-    def __init__(self, parts: Sequence[Part], names: Sequence[str]) -> None:
-        self.parts = parts
-        self._tensors = dict.fromkeys(names, np.empty(0))
-        for part in parts:
-            self._tensors.update(part.group.split(read_only(part.weights)))
+    def __init__(self, layout: Layout, parts: Mapping[Group, Part]) -> None:
+        self._layout = layout
+        self._parts = parts
+        self._tensors = dict.fromkeys(layout.names, np.empty(0))
+        for group, part in parts.items():
+            self._tensors.update(group.split(read_only(part.weights)))
+
+    @classmethod
+    def load(cls, layout: Layout, model: Model, state: Model) -> "Version":
+        return cls(layout, {group: Part.load(group, model, state) for group in layout.groups})
 
     @property
     def model(self) -> dict[str, Array]:
         return dict(self._tensors)
 
     @property
+    def frozen(self) -> dict[str, Array]:
+        """The tensors that are the same in every version."""
+        groups = (group for group in self._parts if not group.aggregation)
+        return {spec.name: self._tensors[spec.name] for group in groups for spec in group.specs}
+
+    @property
     def state(self) -> dict[str, Array]:
         """The optimizer's step counts and slots, by name."""
         stored: dict[str, Array] = {}
-        for part in self.parts:
-            group = part.group
+        for group, part in self._parts.items():
             if not isinstance(group.optimizer, Skip):
                 stored |= {group.prefix("steps") + spec.name: np.array(part.steps) for spec in group.specs}
             for slot, flat in part.state.items():
                 stored |= {group.prefix(slot) + name: view for name, view in group.split(read_only(flat))}
         return stored
+
+    def step(self, aggregate: Model, is_gradient: bool) -> "Version":
+        """Returns the version that an aggregate leads to. Raises a `CommitError` if that overflows."""
+        old = self._parts
+        new = {group: part.successor() for group, part in old.items() if group.aggregation}
+        fused = aggregate if isinstance(aggregate, Aggregate) else None
+        tensors = [] if fused else self._layout.tensors(aggregate)
+
+        def fill(group: Group, shard: Shard) -> None:
+            values = fused.of_shard(group, shard) if fused else shard.read(tensors)
+            new[group].fill(old[group], shard, values, is_gradient)
+
+        self._layout.each_shard(fill, new, fused.count if fused else 1)
+        return Version(self._layout, {**old, **new})

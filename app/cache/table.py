@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...config.choices import Choice, StoreChoice
+from ...config.choices import Choice, RowStoreChoice
 from ...config.settings import Settings
 from ..errors import StateError, TensorError, UnknownKindError, suggest
 from ..kernels.optimizers.rows import RowKernel
@@ -64,7 +64,7 @@ class Table:
         spec = TensorSpec("float32", (self.dim,), name, device=device.name, layout="rows")
         self._kernel = optimizer_kernels(chosen.optimizer.kind, spec, options=chosen.optimizer)
         self._initializer = initializers(chosen.init.kind, options=chosen.init)
-        store_choice = chosen.store or StoreChoice(kind="disk" if self._state_dir else "memory")
+        store_choice = chosen.store or RowStoreChoice(kind="disk" if self._state_dir else "memory")
         self._store = row_stores(store_choice.kind, options=store_choice)
         if self._store.slow:
             self._store = WriteBehind(self._store, max(chosen.capacity // 8, 1024))

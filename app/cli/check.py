@@ -4,7 +4,7 @@ from rich.console import Group
 
 from ...containers.container import Container
 from ...containers.inspection import resolved
-from .explain import assignments
+from .explain import treatments
 from .output import Report, table
 from .run import wiring
 
@@ -12,7 +12,7 @@ from .run import wiring
 def verdict(container: Container, show_all: bool) -> Report:
     """Building the container found no mistake, so only what depends on the model is left."""
     if container.checked().job.model or container.checked().rules:
-        assignments(container)
+        treatments(container)
     if not show_all:
         return Report({"ok": True}, Group(wiring(container), "\nThe settings are valid."))
     settings = resolved(container)

@@ -143,17 +143,17 @@ def _share(context: click.Context, parameter: click.Parameter, text: str) -> tup
 @click.option(
     "--peers", type=click.Path(exists=True), help="A folder of every client's public key, as ID.pem."
 )
+@click.option(
+    "--state-dir", type=click.Path(file_okay=False), help="Keep what it remembers across a restart."
+)
 @click.option("--key", type=click.Path(exists=True), help="The private key of --cert.")
 def join(
     container: "Container", share: tuple[int, int], worker: bool, output: Path | None, **connection: Any
 ) -> "Report":
     """Train CONFIG's task for the job at URL, until that ends."""
-    from ..client.client import Client
     from . import join
 
-    if container.checked().protocol.kind == "secure":  # what its own settings say, the server can't undo
-        connection["protocol"] = connection["protocol"] or "secure"
-    return join.join(container, Client(**connection), share, worker, output)
+    return join.join(container, join.client_for(container, connection), share, worker, output)
 
 
 @main.group()

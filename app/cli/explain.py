@@ -8,20 +8,22 @@ from rich.tree import Tree
 from ...config.choices import Choice
 from ...containers.container import Container
 from ...containers.matched import MatchedSelector
-from ..aggregator.assignment import Treatment, assign
+from ..aggregator.treatments import Treatment, treatments_of
 from ..tensors.files import read_specs
 from ..tensors.model import as_model, specs_of
 from ..tensors.spec import TensorSpec
 from .output import Report
 
 
-def assignments(container: Container) -> list[Treatment]:
-    """Of a model's file, only the header is read."""
+def treatments(container: Container) -> list[Treatment]:
+    """Returns each tensor's kernels. Of a model's file, only the header is read."""
     settings = container.checked()
-    specs = (
-        read_specs(settings.job.model) if settings.job.model else specs_of(as_model(container.first_model()))
-    )
-    return assign(specs, settings, container.task().buffers if settings.job.task else ())
+    if settings.job.model and not container.first_model.overridden:
+        specs = read_specs(settings.job.model)
+    else:
+        specs = specs_of(as_model(container.first_model()))
+    buffers = container.task().buffers if settings.job.task else ()
+    return treatments_of(specs, settings, settings.device, buffers)
 
 
 def explanation(container: Container) -> Report:
@@ -32,7 +34,7 @@ def explanation(container: Container) -> Report:
             "aggregation": _outcome(container.aggregation_kernels, given.aggregation, given.spec),
             "optimizer": _outcome(container.optimizer_kernels, given.optimizer, given.spec),
         }
-        for given in assignments(container)
+        for given in treatments(container)
     ]
     return Report({"tensors": tensors}, Group(*_trees(tensors)))
 
@@ -54,7 +56,7 @@ def _outcome(family: MatchedSelector[Any], choice: Choice | None, spec: TensorSp
 
 
 def _trees(tensors: list[dict[str, Any]]) -> list[Tree]:
-    """One tree for all the tensors that fare alike."""
+    """Returns one tree for all the tensors that fare alike."""
     alike: dict[str, list[dict[str, Any]]] = {}
     for tensor in tensors:
         alike.setdefault(repr({**tensor, "name": "", "shape": ""}), []).append(tensor)
@@ -63,7 +65,8 @@ def _trees(tensors: list[dict[str, Any]]) -> list[Tree]:
         names = "\n".join(
             f"{t['name']}  {t['dtype']}{list(t['shape'])} {t['role']}" for t in (first, *others)
         )
-        trees.append(tree := Tree(names))
+        tree = Tree(names)
+        trees.append(tree)
         if first["frozen"]:
             tree.add("frozen: keeps its first value")
         for step in "aggregation", "optimizer":

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from typing import Any
 
 from rich.console import Group
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -10,12 +11,38 @@ from rich.table import Table
 from ...containers.container import Container
 from ..cost.ledger import Costs, whole_costs
 from ..errors import CommitError
+from ..messages.events import Committed, Evaluated, Started
 from ..messages.task import as_task_error
+from ..rounds.observer import Observer
 from .output import Report, console, figures, interruptible, logged, table
 
 
+class ProgressBar(Observer):
+    """Shows each evaluation on a terminal, and every tenth of them elsewhere."""
+
+    events = (Started, Committed, Evaluated)
+    in_step = True
+
+    def __init__(self, progress: Progress, total: int) -> None:
+        self._progress = progress
+        self._total = total
+        self._bar = progress.add_task("", total=total)
+        self._spent: Mapping[str, float] = {}
+
+    def __call__(self, event: Any) -> None:
+        if not isinstance(event, Evaluated):
+            self._spent = event.commit.record.spent
+            return
+        shown = figures({**event.metrics, **self._spent})
+        self._progress.update(self._bar, completed=event.iteration, description=shown)
+        is_a_tenth = event.iteration % max(1, self._total // 10) == 0 or event.iteration == self._total
+        if self._progress.disable and is_a_tenth:
+            self._progress.console.print(f"iteration {event.iteration}/{self._total}  {shown}")
+
+
 def simulate(container: Container) -> Report:
-    settings, simulation, screen = container.checked(), container.simulation(), console(stderr=True)
+    simulation = container.simulation()
+    screen = console(stderr=True)
     screen.print(wiring(container), "")
     columns = (
         BarColumn(),
@@ -23,23 +50,20 @@ def simulate(container: Container) -> Report:
         TimeRemainingColumn(),
         TextColumn("{task.description}", markup=False),
     )
-    total = settings.job.iterations
     with logged(screen), Progress(*columns, console=screen, disable=not screen.is_terminal) as progress:
-        bar = progress.add_task("", total=total)
-
-        def show(iteration: int, metrics: Mapping[str, float]) -> None:
-            progress.update(bar, completed=iteration, description=figures(metrics))
-            if not screen.is_terminal and (iteration % max(1, total // 10) == 0 or iteration == total):
-                screen.print(f"iteration {iteration}/{total}  {figures(metrics)}")
-
+        bar = ProgressBar(progress, container.checked().job.iterations)
         try:
             with interruptible(), as_task_error("the job"):
-                result = simulation.run(show)
+                result = simulation.run(observers=[bar])
         except (KeyboardInterrupt, CommitError):
-            screen.print(f"Stopped. To resume, run it again with --set job.state_dir={simulation.state_dir}")
+            if simulation.state_dir:
+                screen.print(
+                    f"Stopped. To resume, run it again with --set job.state_dir={simulation.state_dir}"
+                )
             raise
     resumed = f", resumed from {result.resumed_from}" if result.resumed_from else ""
-    summary = f"\n{result.iterations} iterations{resumed}  {figures(result.metrics)}\nmodel: {result.model}\n"
+    model = result.model or "not in a file, since `state` keeps none"
+    summary = f"\n{result.iterations} iterations{resumed}  {figures(result.metrics)}\nmodel: {model}\n"
     return Report(asdict(result), Group(summary, _cost_table(result.costs, container.ledger().times)))
 
 
@@ -52,13 +76,18 @@ def wiring(container: Container) -> Table:
         "rounds": f"{rounds.clients} clients, quorum {rounds.quorum}, deadline {rounds.deadline:g}s",
         "aggregation": settings.aggregation,
         "optimizer": settings.optimizer or "none",
-        **{name: c for name in ("privacy", "compression", "correction") if (c := getattr(settings, name))},
+        "privacy": settings.privacy,
+        "correction": ", ".join(map(str, settings.correction)),
+        "compression": ", ".join(map(str, settings.compression)),
         "device": settings.device,
-        **({} if (executor := settings.simulation.executor) == "local" else {"executor": executor}),
+        "executor": settings.simulation.executor != "local" and settings.simulation.executor,
+        "state": settings.state != "folder" and settings.state,
+        "observers": ", ".join(map(str, settings.observers)),
         "costs": ", ".join(map(str, settings.cost.measurements)) or "none",
     }
-    grid = table(["", ""], rows.items())
-    grid.show_header, grid.columns[0].style = False, "bold"
+    grid = table(["", ""], (row for row in rows.items() if row[1]))
+    grid.show_header = False
+    grid.columns[0].style = "bold"
     return grid
 
 

@@ -7,12 +7,16 @@ import socket
 import ssl
 from contextlib import suppress
 from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
+from rich.console import Console
 
 from ...config.settings import ServerSettings
 from ...containers.container import Container
 from ..errors import Problem, SettingsError
+from ..messages.events import Committed
+from ..rounds.observer import Observer
 from ..service.service import Service
 from .output import console, figures, logged
 from .run import wiring
@@ -27,28 +31,36 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+class ProgressLines(Observer):
+    """Prints a line for each commit."""
+
+    events = (Committed,)
+
+    def __init__(self, screen: Console, total: int) -> None:
+        self._screen = screen
+        self._total = total
+
+    def __call__(self, event: Any) -> None:
+        record = event.commit.record
+        done = f"iteration {record.iteration}/{self._total}"
+        self._screen.print(f"{done}  {len(record.clients)} clients  {figures(record.metrics | record.spent)}")
+
+
 def serve(container: Container) -> None:
-    settings, screen = container.checked(), console(stderr=True)
+    settings = container.checked()
+    screen = console(stderr=True)
     with suppress(ValueError):  # each client holds a connection, and the soft limit is often 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with logged(screen), container.service() as service, _listen(settings.server) as listener:
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    service = container.service(observers=[ProgressLines(screen, settings.job.iterations)])
+    with logged(screen), service, _listen(settings.server) as listener:
         config = _config(service, settings.server)
         host, port = listener.getsockname()[:2]
         if not ip_address(host).is_loopback and not (settings.server.tls and settings.server.auth == "token"):
             logger.warning("other machines can reach this server: give it server.tls and server.auth: token")
-        url = f"{'https' if settings.server.tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-        screen.print(wiring(container), f"\nServing iteration {service.job.commit.iteration} at {url}")
-        shown = [service.job.commit.iteration]
-
-        def show() -> None:
-            if (record := service.job.commit.record).iteration > shown[0]:
-                shown[0] = record.iteration
-                done = f"iteration {record.iteration}/{settings.job.iterations}"
-                screen.print(
-                    f"{done}  {len(record.clients)} clients  {figures(record.metrics | record.spent)}"
-                )
-
-        service.job.watchers.append(show)
+        scheme = "https" if settings.server.tls else "http"
+        url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        screen.print(wiring(container), f"\nServing iteration {service.status()['iteration']} at {url}")
         # Waiting clients hold many young objects, so collect less often, and pass over what start-up loaded.
         gc.freeze()
         gc.set_threshold(20_000)

@@ -1,174 +1,183 @@
-"""A client's turn in an iteration, with no I/O: it yields requests and is sent their replies."""
+"""What a client does in a job, as steps with no I/O."""
 
 import json
-import math
-from collections.abc import Generator, Mapping
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from ...config.options import validate
-from ..errors import ProtocolError, SettingsError, TaskError, ignoring
-from ..messages.requests import (
-    Aggregate,
-    Assignment,
-    GetModel,
-    GetPackage,
-    PushMetrics,
-    PushWeights,
-    Request,
-    UpdateModel,
-)
-from ..messages.training import Evaluate, Evaluation, Plan, Train, Training, Update
-from ..privacy.gaussian import Privatiser
-from ..stages.compression import Compressor
-from ..stages.corrections import ControlVariate
-from ..stages.stage import ClientStage
-from ..tensors.model import Array, Model, Shapes, Summed, as_model, read_only, specs_of, writable_copy
+from ...config.client import ClientSettings
+from ..errors import ProtocolError, Refusal, TensorError, ignoring
+from ..messages.requests import Assignment, GetModel, GetPackage, PushMetrics, Request, StartJob, UpdateModel
+from ..messages.training import Evaluate, Plan, Train, Training, Update, as_evaluation, as_request
+from ..tensors.model import Model, Shapes, Summed, as_model, read_only, specs_of, writable_copy
+from .halves import ClientProtocol, ClientStage, Terms
+from .memory import Finished, Memory
+from .turn import Steps
 
-if TYPE_CHECKING:
-    from ..privacy.primitives import Identities
+H_co = TypeVar("H_co", covariant=True)
 
-T = TypeVar("T")
-R = TypeVar("R", bound=Request)
-Steps = Generator[Request | Training, Any, T]
-"""Whoever drives these runs each training, repeats a request while it is pending, and throws refusals in."""
+Stages = Sequence[tuple[ClientStage, Terms]]
+"""Halves with their terms, in the order in which they meet a download."""
 
-STAGES: dict[str, type[ClientStage]] = {
-    "compression": Compressor,
-    "scaffold": ControlVariate,
-    "privacy": Privatiser,
-}
-"""The client's half of each stage, in the order in which they meet a download."""
+_CONCEALED_BY = "concealed_by"
 
 
-class Trained(NamedTuple):
-    key: tuple[str, int]
-    terms: Mapping[str, Any]
-    """The stages' terms. Under others, as after a restart with more privacy, it must not be sent."""
-    update: Update
-    base: Model
+class Halves(typing.Protocol[H_co]):
+    """A family of the halves that are installed or listed on the client's own side."""
+
+    def __contains__(self, name: str, /) -> bool: ...
+
+    def __call__(self, name: str, /, *args: Any) -> H_co: ...
 
 
-class Participant:
-    """Keeps its last update, so that an iteration that is tried again costs no more training.
+class Attendee(ABC):
+    """Anyone who checks in for work."""
 
-    With a `protocol`, it takes part under no other. `memory` holds all that it needs in later iterations.
-    """
+    check_in: ClassVar[type[Request]]
+
+    def attend(self) -> Steps[Assignment]:
+        """Checks in, does any work that it is given, and returns what it was told."""
+        assignment: Assignment = yield self.check_in()
+        if assignment.state == "train":
+            yield from self.turn(assignment)
+        return assignment
+
+    @abstractmethod
+    def turn(self, assignment: Any) -> Steps[None]:
+        """Does the work of an assignment."""
+
+    def evaluation(self, model: Model, iteration: int, assignment: Assignment) -> Steps[None]:
+        """Evaluates a commit and reports that, if it has anything to say."""
+        yield from ()
+
+
+class Participant(Attendee):
+    """Trains and reports. It keeps its last update, so an iteration that is tried again costs no training."""
+
+    check_in = StartJob
 
     def __init__(
         self,
         train: Train,
         evaluate: Evaluate | None = None,
-        protocol: str | None = None,
-        identities: "Identities | None" = None,
-        memory: dict[str, Array] | None = None,
+        memory: Memory | None = None,
+        *,
+        settings: ClientSettings,
+        stage_halves: Halves[ClientStage],
+        protocol_halves: Halves[ClientProtocol],
     ) -> None:
-        self._train, self._evaluate, self._identities = train, evaluate, identities
-        self._protocol = protocol or (identities and "secure")
-        self._memory = memory = {} if memory is None else memory
-        self._stages = {name: stage(memory) for name, stage in STAGES.items()}
-        self._trained: Trained | None = None
-        self._unmasked: tuple[str, int] | None = None
+        self._train = train
+        self._evaluate = evaluate
+        self._memory = memory or Memory()
+        self._settings = settings
+        self._stage_halves = stage_halves
+        self._protocol_halves = protocol_halves
+        self._demanded = settings.demanded_protocol
+        if self._demanded and self._demanded in protocol_halves:
+            protocol_halves(self._demanded, self._demanded, self._memory, settings)  # it checks the settings
 
     def turn(self, assignment: Assignment) -> Steps[None]:
-        """Train and report. If the job has moved on meanwhile, the turn just ends."""
-        key, terms = (assignment.job, assignment.iteration), assignment.terms
-        agreed = "secure" in terms if self._protocol == "secure" else self._protocol == assignment.protocol
-        if self._protocol and not agreed:
-            raise ProtocolError(
-                f"this client insists on protocol {self._protocol}, and the server asks for another"
-            )
-        if unknown := terms.keys() - {"secure", *STAGES}:
-            raise ProtocolError(f"the server asks for {', '.join(unknown)}, which this client doesn't know")
-        if key == self._unmasked:
+        """Trains and reports. If the job has moved on meanwhile, the turn just ends."""
+        memory = self._memory
+        self._insist_on_protocol(assignment)
+        memory.turn_to(assignment.job)
+        protocol, stages = self._halves(assignment)
+        if protocol and protocol.sits_out(assignment):
             return
+        # A protocol's own terms may change at each attempt, and leave the update as it is.
+        terms = dict(assignment.terms)
+        if protocol:
+            terms[protocol.name] = {}
         with ignoring("late", "unselected", "finished"):
-            if not (self._trained and self._trained[:2] == (key, _stage_terms(assignment))):
-                self._trained = None  # so that two updates are never held at once
-                self._trained = yield from self._update(assignment)
-            if self._trained:
-                yield from self._report(self._trained, assignment)
+            if not (memory.finished and memory.finished[:2] == (assignment.iteration, terms)):
+                memory.finished = None  # so that two updates are never held at once
+                update = yield from self._update(assignment, protocol, stages)
+                if update is None:
+                    return
+                memory.finished = Finished(assignment.iteration, terms, update)
+                memory.save()
+            try:
+                yield from _delivery(memory.finished.update, assignment, protocol)
+            except (Refusal, TensorError) as error:
+                if getattr(error, "code", "bad_update") in ("bad_update", "too_large"):
+                    memory.finished = None  # it would be refused again
+                    memory.save()
+                raise
 
     def evaluation(self, model: Model, iteration: int, assignment: Assignment) -> Steps[None]:
-        """Under differential privacy, metrics of the client's own data are withheld."""
-        if "privacy" not in assignment.terms:
-            yield from evaluation(self._evaluate, model, iteration, plan_of(assignment))
+        if self._evaluate is None or any(stage.withholds for stage, _ in self._halves(assignment)[1]):
+            return
+        result = as_evaluation(self._evaluate(writable_copy(model), plan_of(assignment)))
+        if result.metrics:
+            with ignoring("late", "repeated"):
+                yield as_request(PushMetrics, result, iteration=iteration)
 
-    def _update(self, assignment: Assignment) -> Steps[Trained | None]:
-        stages = [(self._stages[name], assignment.terms[name]) for name in STAGES if name in assignment.terms]
-        committed, plan = (yield GetPackage() if stages else GetModel()), plan_of(assignment)
+    def _insist_on_protocol(self, assignment: Assignment) -> None:
+        demanded = self._demanded
+        if demanded is None:
+            return
+        has_half = demanded in self._protocol_halves
+        if not (demanded in assignment.terms if has_half else demanded == assignment.protocol):
+            raise ProtocolError(
+                f"this client insists on protocol {demanded}, and the server asks for another"
+            )
+
+    def _halves(self, assignment: Assignment) -> tuple[ClientProtocol | None, Stages]:
+        """Builds the halves that an assignment names. A name is only ever looked up, and never imported."""
+        protocol = None
+        stages = []
+        for name, terms in assignment.terms.items():
+            arguments = name, self._memory, self._settings
+            if name in self._stage_halves:
+                stages.append((self._stage_halves(name, *arguments), terms | {"counted": assignment.counted}))
+            elif name in self._protocol_halves and protocol is None:
+                protocol = self._protocol_halves(name, *arguments)
+            else:
+                raise ProtocolError(
+                    f"the server asks for {name!r:.100}, which this client doesn't have. "
+                    "Install its plugin here, or list it under `plugins`"
+                )
+        return protocol, stages
+
+    def _update(
+        self, assignment: Assignment, protocol: ClientProtocol | None, stages: Stages
+    ) -> Steps[Update | None]:
+        """Downloads, trains and prepares an update. Returns None if the model has moved on."""
+        committed = yield GetPackage() if stages or assignment.packaged else GetModel()
         if committed.iteration + 1 != assignment.iteration:
             return None
+        plan = plan_of(assignment)
         base = dict(committed.tensors)
-        self._forget_unconcealed([terms for stage, terms in stages if stage.conceals(terms)])
+        _forget_unconcealed(stages)
         for stage, terms in stages:
-            base = stage.receive(base, plan, terms | {"counted": assignment.counted})
+            base = stage.receive(base, plan, terms)
         yield from self.evaluation(base, committed.iteration, assignment)
-        if assignment.terms:  # they need the base afterwards
+        if assignment.terms:  # the halves need the base afterwards
             base = {name: read_only(array.view()) for name, array in base.items()}
-        update = yield Training(self._train, base, plan)
-        _request(UpdateModel, update, iteration=0, tensors=None)  # checks its weight and metrics
+        update: Update = yield Training(self._train, base, plan)
         if assignment.terms:  # the server won't see these tensors, so they are checked here
+            as_request(UpdateModel, update, iteration=0, tensors=None)
             Shapes(specs_of(base)).checked(update.model)
         for stage, terms in reversed(stages):
             update = stage.send(update, base, terms)
-        return Trained(
-            (assignment.job, assignment.iteration),
-            _stage_terms(assignment),
-            update,
-            base if assignment.terms else {},
-        )
-
-    def _forget_unconcealed(self, concealment: list[Any]) -> None:
-        """What the stages remember from under other terms would be added to an update after its noise."""
-        mark = np.frombuffer(json.dumps(concealment, sort_keys=True).encode(), np.uint8)
-        if not concealment:
-            self._memory.pop("concealed_by", None)
-        elif not np.array_equal(self._memory.get("concealed_by", ()), mark):
-            self._memory.clear()
-            self._memory["concealed_by"] = mark
-
-    def _report(self, trained: Trained, assignment: Assignment) -> Steps[None]:
-        if terms := assignment.terms.get("secure"):
-            from ..privacy.masking import masked_turn
-
-            def sit_out() -> None:
-                self._unmasked = trained.key
-
-            yield from masked_turn(
-                trained.update, trained.base, *trained.key, terms, self._identities, sit_out
-            )
-        else:
-            tensors = trained.update.model
-            tensors = tensors if isinstance(tensors, Summed) else as_model(tensors)
-            with ignoring("repeated"):  # the first try got through, and only its reply was lost
-                yield _request(UpdateModel, trained.update, iteration=assignment.iteration, tensors=tensors)
+        if protocol:
+            update = protocol.prepare(update, base)
+        checked = as_request(UpdateModel, update, iteration=0, tensors=None)
+        tensors = update.model if isinstance(update.model, Summed) else as_model(update.model)
+        return Update(tensors, checked.weight, checked.metrics)
 
 
-def _stage_terms(assignment: Assignment) -> dict[str, Any]:
-    """A secure attempt's own terms change at each try, and leave the update as it is."""
-    return {name: terms if name in STAGES else None for name, terms in assignment.terms.items()}
-
-
-def refinement(train: Train, aggregate: Aggregate) -> Steps[None]:
-    """A worker's turn under the hybrid protocol."""
-    result = Training(train, aggregate.tensors, plan_of(aggregate)).run()
-    with ignoring("late"):
-        yield PushWeights(attempt=aggregate.attempt, tensors=as_model(result.model))
-
-
-def evaluation(evaluate: Evaluate | None, model: Model, iteration: int, plan: Plan) -> Steps[None]:
-    """Evaluate a commit and report it."""
-    if evaluate:
-        result = evaluate(writable_copy(model), plan)
-        result = Evaluation(result) if isinstance(result, Mapping) else result
-        if not isinstance(result, Evaluation):
-            raise TaskError(f"evaluate should return metrics by name, not {type(result).__name__}")
-        with ignoring("late", "repeated"):
-            if result.metrics:
-                yield _request(PushMetrics, result, iteration=iteration)
+def _delivery(update: Update, assignment: Assignment, protocol: ClientProtocol | None) -> Steps[None]:
+    if protocol:
+        yield from protocol.deliver(update, assignment)
+        return
+    fields: dict[str, Any] = {"weight": update.weight, "metrics": update.metrics, "tensors": update.model}
+    with ignoring("repeated"):  # the first try got through, and only its reply was lost
+        yield UpdateModel(iteration=assignment.iteration, **fields)
 
 
 def plan_of(assignment: Assignment) -> Plan:
@@ -177,16 +186,18 @@ def plan_of(assignment: Assignment) -> Plan:
     return plan
 
 
-def finite_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Metrics as plain floats. JSON has no NaN or infinity, so those are left out."""
-    try:
-        return {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
-    except (AttributeError, TypeError, ValueError) as error:
-        raise TaskError(f"metrics should map names to numbers, not {metrics!r:.200}") from error
-
-
-def _request(kind: type[R], result: Update | Evaluation, **fields: Any) -> R:
-    try:
-        return validate(kind, {"weight": result.weight, "metrics": finite_metrics(result.metrics), **fields})
-    except SettingsError as error:
-        raise TaskError(f"this {type(result).__name__} can't be sent: {error.problems[0]}") from None
+def _forget_unconcealed(stages: Stages) -> None:
+    """Clears what a stage remembers from under other concealment, which it would send unconcealed."""
+    concealment: list[Terms] = []
+    marks = {}
+    for stage, terms in reversed(stages):
+        marks[id(stage.memory)] = stage.memory, json.dumps(concealment, sort_keys=True) if concealment else ""
+        if stage.conceals(terms):
+            concealment.append({**terms, "counted": None})
+    for memory, text in marks.values():
+        mark = np.frombuffer(text.encode(), np.uint8)
+        if not text:
+            memory.pop(_CONCEALED_BY, None)
+        elif not np.array_equal(memory.get(_CONCEALED_BY, ()), mark):
+            memory.clear()
+            memory[_CONCEALED_BY] = mark

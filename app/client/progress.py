@@ -10,7 +10,9 @@ Piece = TypeVar("Piece", bound=Sized)
 
 def tracked(pieces: Iterable[Piece], label: str, total: int) -> Iterator[Piece]:
     """Passes the pieces on. After a second, a bar appears if standard error is a terminal."""
-    remaining, done, patience = iter(pieces), 0, time.monotonic() + 1
+    remaining = iter(pieces)
+    done = 0
+    patience = time.monotonic() + 1
     for piece in remaining:
         yield piece
         done += len(piece)

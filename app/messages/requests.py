@@ -7,6 +7,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from ...config.options import Options
 
+MAX_JSON_BYTES = 1 << 20
 MAX_METRICS = 64
 MAX_ROW_BYTES = 1 << 28
 
@@ -21,6 +22,8 @@ Metrics = Annotated[
 
 
 class Reply(BaseModel):
+    """What a round kernel answers."""
+
     # An older client can still read a reply that has gained a field.
     model_config = Options.model_config | ConfigDict(extra="ignore")
 
@@ -31,17 +34,21 @@ class Reply(BaseModel):
 
 
 class Request(Options):
+    """What a client sends to a round kernel."""
+
     kernel: ClassVar[str]
     """The round kernel that a client sends it to."""
     reply: ClassVar[type[Reply]]
 
 
 class Assignment(Reply):
+    """Tells a client whether to train, and on what terms."""
+
     state: Literal["train", "wait", "finished"]
     job: str
-    """Names the job, and survives its restarts."""
+    """The job's id, which survives its restarts."""
     iteration: int
-    """The one to train for, or the last one once the job has finished."""
+    """The iteration to train for, or the last one once the job has finished."""
     plan: dict[str, JsonValue] = Field(default_factory=dict)
     protocol: str
     gradients: bool = False
@@ -49,8 +56,10 @@ class Assignment(Reply):
     seconds_left: float | None = None
     counted: int | None = None
     """The last iteration that holds an update of this client, if the job has stages."""
+    packaged: bool = False
+    """True if the model to train on comes from `get_package`, and not from `get_model`."""
     terms: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """What each stage, and a protocol with more steps, asks of the client."""
+    """The halves that the client must use, by name, with what each needs to know."""
 
     @property
     def pending(self) -> bool:
@@ -96,30 +105,9 @@ class PushMetrics(Request):
     reply = Accepted
 
     iteration: int
-    """That of the model that was evaluated."""
+    """The iteration of the model that was evaluated."""
     weight: Weight = 1.0
     metrics: Metrics
-
-
-class Aggregate(Assignment):
-    """It has tensors when its state is `train`."""
-
-    attempt: str = ""
-    """Names this aggregate. An iteration that is tried again has another."""
-    tensors: Tensors = None
-
-
-class PullWeights(Request):
-    kernel = "pull_weights"
-    reply = Aggregate
-
-
-class PushWeights(Request):
-    kernel = "push_weights"
-    reply = Accepted
-
-    attempt: str = Field(max_length=64)
-    tensors: Tensors
 
 
 class Rows(Reply):

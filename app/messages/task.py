@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from ...config.options import Configurable
+from ...config.settings import Settings
 from ..errors import KernelyardError, TaskError, TensorError, cause
+from ..tensors.files import read_model
 from ..tensors.model import Array, Model, as_model, writable_copy
 from .training import Plan, Train, Update
 
@@ -34,7 +36,7 @@ class Share:
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        """The same for this client and iteration in every run, and different for all others."""
+        """A generator that is the same for this client and iteration in every run."""
         return np.random.default_rng(
             np.random.SeedSequence(self.seed, spawn_key=(self.index, self.iteration))
         )
@@ -51,32 +53,34 @@ class Task(Configurable, ABC):
 
     @abstractmethod
     def first_model(self, rng: np.random.Generator) -> Model:
-        """The model before any training."""
+        """Returns the model before any training."""
 
     @abstractmethod
     def train(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
-        """Train on one client's share of the data. The model is a copy, free to be changed."""
+        """Trains on one client's share of the data. The model is a copy, free to be changed."""
 
     def evaluate(self, model: dict[str, Array]) -> Mapping[str, float]:
-        """Metrics on held-out data."""
+        """Returns metrics on held-out data."""
         return {}
 
     def gradient(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
-        """Under `protocol: parameter_server`, in place of `train`. Buffers still hold their new values."""
+        """Replaces `train` where the protocol wants gradients. Buffers still hold their new values."""
         raise TaskError(f"this protocol wants gradients, and {type(self).__name__} has no `gradient` method")
 
     def refine(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
-        """Under `protocol: hybrid`, the worker's training on the aggregate."""
+        """Trains on the aggregate, where the protocol has a worker."""
         return self.train(model, plan, share)
 
 
 def trainer(
     task: Task, index: int, count: int, seed: int, state: dict[str, Any], refine: bool = False
 ) -> Train:
-    """The training function of one client, or of a worker."""
+    """Returns the training function of one client, or of a worker."""
 
     def train(model: dict[str, Array], plan: Plan) -> Update:
-        method = task.refine if refine else task.gradient if plan.gradients else task.train
+        method = task.gradient if plan.gradients else task.train
+        if refine:
+            method = task.refine
         with as_task_error(f"{type(task).__name__}.{method.__name__}"):
             update = method(model, plan, Share(index, count, seed, plan.iteration, state))
         try:
@@ -98,7 +102,7 @@ def evaluator(task: Task) -> Callable[[dict[str, Array], Plan], Mapping[str, flo
 
 @contextmanager
 def as_task_error(culprit: str) -> Iterator[None]:
-    """Turn an exception in the user's code into a `TaskError` that points at the line."""
+    """Turns an exception in the user's code into a `TaskError` that points at the line."""
     try:
         yield
     except KernelyardError:
@@ -108,3 +112,12 @@ def as_task_error(culprit: str) -> Iterator[None]:
         theirs = [f for f in frames if Path(f.filename).is_file() and not f.filename.startswith(_NOT_THEIRS)]
         places = "".join(f"\n  {f.filename}:{f.lineno} in {f.name}" for f in (theirs or frames)[-8:])
         raise TaskError(f"{culprit} raised {cause(error)}{places}") from error
+
+
+def first_model(settings: Settings, tasks: Callable[[], Task]) -> Model:
+    """Returns the model in `job.model`, or else the task's."""
+    if settings.job.model:
+        return read_model(settings.job.model)
+    task = tasks()
+    with as_task_error(f"{type(task).__name__}.first_model"):
+        return task.first_model(np.random.default_rng(settings.job.seed))

@@ -1,11 +1,16 @@
 """What the user's training and evaluation functions are given, and what they return."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from ..errors import TaskError, suggest
+from ...config.options import validate
+from ..errors import SettingsError, TaskError, suggest
 from ..tensors.model import Array, Model
+from .requests import Request
+
+R = TypeVar("R", bound=Request)
 
 
 class Plan(dict[str, Any]):
@@ -29,9 +34,7 @@ class Update:
     weight: float = 1.0
     metrics: Mapping[str, float] = field(default_factory=dict)
     step_size: float | None = None
-    """For SCAFFOLD: the sum of the learning rates of the local steps."""
-    change: Array | None = field(default=None, repr=False)
-    """Set by a stage: the change to the float tensors, before it was rounded to their dtypes."""
+    """The sum of the learning rates of the local steps, which some corrections need."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,36 @@ class Training:
     plan: Plan
 
     def run(self) -> Update:
-        """Writable arrays are ours to give away, as when they came over the network. Others are copied."""
+        """Returns the update. Read-only arrays are copied first, and writable ones are given away."""
         model = {name: array if array.flags.writeable else array.copy() for name, array in self.model.items()}
-        if not isinstance(result := self.train(model, self.plan), Update):
+        result = self.train(model, self.plan)
+        if not isinstance(result, Update):
             raise TaskError(
                 f"train should return kernelyard.Update(model, weight), not {type(result).__name__}"
             )
         return result
+
+
+def finite_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Returns metrics as plain floats. JSON has no NaN or infinity, so those are left out."""
+    try:
+        return {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TaskError(f"metrics should map names to numbers, not {metrics!r:.200}") from error
+
+
+def as_evaluation(result: object) -> Evaluation:
+    """Returns what an `evaluate` function gave. Raises a `TaskError` unless that holds metrics."""
+    if isinstance(result, Mapping):
+        result = Evaluation(result)
+    if not isinstance(result, Evaluation):
+        raise TaskError(f"evaluate should return metrics by name, not {type(result).__name__}")
+    return result
+
+
+def as_request(kind: type[R], result: Update | Evaluation, **fields: Any) -> R:
+    """Returns a request with a result's weight and metrics. Raises a `TaskError` if they can't be sent."""
+    try:
+        return validate(kind, {"weight": result.weight, "metrics": finite_metrics(result.metrics), **fields})
+    except SettingsError as error:
+        raise TaskError(f"this {type(result).__name__} can't be sent: {error.problems[0]}") from None

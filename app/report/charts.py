@@ -14,7 +14,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..state.commit import Record
+from ..messages.commit import Record
 from .runs import Curve
 
 _STYLE = {

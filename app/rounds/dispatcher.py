@@ -1,71 +1,148 @@
-"""The one way in to the round kernels, for a simulation and for HTTP alike."""
+"""The one way in to the round kernels: for HTTP, for a simulation and for the test kit."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 
 from ..cost.ledger import Costs, add_costs
 from ..cost.measurements import CostContext
 from ..errors import Refusal, TensorError, suggest
-from ..messages.requests import Reply, Request
-from .job import Job
+from ..messages.events import Refused
+from ..messages.identity import Identity, checked_id
+from ..messages.requests import MAX_JSON_BYTES, Reply, Request
+from ..tensors.model import Summed
+from ..tensors.wire import size_limit
+from .coordinator import Coordinator
+from .job import NotYet
 from .kernels import RoundKernel
 
-T = TypeVar("T")
+_NO_LOCK = nullcontext()
 
 
 class Dispatcher:
-    """Builds the active round kernels, and measures every call to them."""
+    """Holds each request to the roles and limits of its round kernel, and meters it."""
 
-    def __init__(self, job: Job, round_kernels: Callable[[str], RoundKernel]) -> None:
-        self.job = job
-        names = [*job.protocol.kernels, *(choice.kind for choice in job.settings.rounds.extra)]
-        names += ["pull_rows", "push_rows"] if job.tables else []
-        names += ["get_package"] if job.stages.stages else []
+    def __init__(self, coordinator: Coordinator, round_kernels: Callable[[str], RoundKernel]) -> None:
+        self.coordinator = coordinator
+        settings = coordinator.settings
+        names = [*coordinator.algorithms.kernels, *(choice.kind for choice in settings.rounds.extra)]
+        if settings.tables:
+            names += ["pull_rows", "push_rows"]
         self.kernels = {name: round_kernels(name) for name in names}
         self._names = {kernel.request: name for name, kernel in reversed(self.kernels.items())}
 
-    def call(self, client: str, request: Request, name: str = "", costs: Costs | None = None) -> Reply:
-        """Answer a request or raise a `Refusal`. Either way its costs are charged, and added to `costs`.
+    def roles(self, name: str) -> tuple[str, ...]:
+        """Returns the roles that may call a kernel. One that lists none is for admins."""
+        return self.kernels[name].roles or ("admin",)
 
-        It goes to the kernel called `name`, or else to the one that takes its type.
+    def max_bytes(self, name: str) -> int:
+        """Returns the limit on the tensors of a kernel's request."""
+        return self.kernels[name].max_bytes or self._max_update_bytes
+
+    def call(self, caller: Identity, request: Request) -> Reply:
+        """Answers a request from this process, and does all the work that it leads to."""
+        checked_id(caller.client)
+        coordinator = self.coordinator
+        name = self._names.get(type(request), type(request).__name__)
+        while True:
+            chores = coordinator.job.chores
+            try:
+                return self.answer(caller, request, name)
+            except NotYet:
+                chores = -1
+            finally:
+                if coordinator.job.chores != chores:
+                    coordinator.advance()
+                coordinator.announcer.catch_up()
+
+    def answer(self, caller: Identity, request: Request, name: str, costs: Costs | None = None) -> Reply:
+        """Answers a request or raises a `Refusal`. Either way its costs are charged, and added to `costs`.
+
+        If it raises `NotYet`, let the coordinator advance and ask again. If the job's `chores` have
+        risen, let the coordinator advance before the reply is sent.
         """
-        context = CostContext(name or self._names.get(type(request), type(request).__name__), client)
-        return self._in_turn(context.kernel, self._measured, request, context, costs)
+        job = self.coordinator.job
+        try:
+            kernel = self._kernel(caller, name)
+            with self._turn_of(kernel):
+                reply = self._metered(kernel, request, CostContext(name, caller.client), costs)
+                if kernel.exclusive:
+                    job.tick()
+                return reply
+        except Refusal as refusal:
+            job.emit(Refused(caller.client, name, refusal.code, refusal.message))
+            raise
 
-    def admit(self, client: str, request: Request, name: str) -> None:
-        """Raise the `Refusal` that a request would get whatever its tensors."""
-        self._in_turn(name, lambda kernel: kernel.admit(self.job, client, request))
+    def admit(self, caller: Identity, request: Request, name: str) -> None:
+        """Raises what `answer` would raise whatever the request's tensors are."""
+        job = self.coordinator.job
+        try:
+            kernel = self._kernel(caller, name)
+            with self._turn_of(kernel):
+                self._admit(kernel, caller.client, request)
+        except Refusal as refusal:
+            job.emit(Refused(caller.client, name, refusal.code, refusal.message))
+            raise
 
-    def _in_turn(self, name: str, work: Callable[..., T], *args: Any) -> T:
-        """The job advances outside the request's meter, since a commit's cost is shared."""
-        if (kernel := self.kernels.get(name)) is None:
+    @cached_property
+    def _max_update_bytes(self) -> int:
+        model = self.coordinator.aggregator.model
+        values = sum(array.size for array in model.values())
+        return size_limit(model) + self.coordinator.algorithms.extra_bytes * values
+
+    def _kernel(self, caller: Identity, name: str) -> RoundKernel:
+        if name not in self.kernels:
             raise Refusal("unknown", f"no active round kernel takes {name}. {suggest(name, self.kernels)}")
-        if not kernel.exclusive:
-            return work(kernel, *args)
-        with self.job.lock:
-            self.job.advance()
-            result = work(kernel, *args)
-            self.job.advance()
-            return result
+        caller.require(self.roles(name))
+        return self.kernels[name]
 
-    def _measured(
+    def _turn_of(self, kernel: RoundKernel) -> AbstractContextManager[object]:
+        return self.coordinator.lock if kernel.exclusive else _NO_LOCK
+
+    def _admit(self, kernel: RoundKernel, client: str, request: Request) -> None:
+        job = self.coordinator.job
+        if kernel.exclusive and job.tick():
+            raise NotYet
+        kernel.admit(job, client, request)
+
+    def _metered(
         self, kernel: RoundKernel, request: Request, context: CostContext, costs: Costs | None
     ) -> Reply:
-        meter = self.job.ledger.meter(context)
+        ledger = self.coordinator.ledger
+        meter = ledger.meter(context)
+        answered = True
         try:
-            context.bytes += _size(request)
-            kernel.admit(self.job, context.client, request)
-            reply = kernel.handle(self.job, context.client, request)
-            context.bytes += _size(reply)
+            context.bytes += self._checked_size(request, context.kernel)
+            self._admit(kernel, context.client, request)
+            reply = kernel.handle(self.coordinator.job, context.client, request)
+            context.bytes += len(reply.model_dump_json()) + _tensor_bytes(reply)
             return reply
+        except NotYet:
+            answered = False
+            raise
         except TensorError as error:
             raise Refusal("bad_update", str(error)) from None
         finally:
-            self.job.ledger.charge(context, totals := meter.totals())
-            if costs is not None:
-                add_costs(costs, totals)
+            if answered:
+                totals = meter.totals()
+                ledger.charge(context, totals)
+                if costs is not None:
+                    add_costs(costs, totals)
+
+    def _checked_size(self, request: Request, name: str) -> int:
+        text = len(request.model_dump_json())
+        if text > MAX_JSON_BYTES:
+            raise too_large(MAX_JSON_BYTES)
+        tensors = _tensor_bytes(request)
+        if tensors > self.max_bytes(name) and not isinstance(vars(request)["tensors"], Summed):
+            raise too_large(self.max_bytes(name))
+        return text + tensors
 
 
-def _size(message: Request | Reply) -> int:
-    tensors = message.__dict__.get("tensors") or {}
-    return len(message.model_dump_json()) + sum(getattr(array, "nbytes", 0) for array in tensors.values())
+def too_large(limit: int) -> Refusal:
+    return Refusal("too_large", f"the body is larger than the limit of {limit:,} bytes")
+
+
+def _tensor_bytes(message: Request | Reply) -> int:
+    tensors = message.__dict__.get("tensors")
+    return sum(getattr(array, "nbytes", 0) for array in tensors.values()) if tensors else 0

@@ -3,12 +3,16 @@
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from pydantic import JsonValue, TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from ...config.settings import Settings
+from ..errors import TaskError
+from ..messages.commit import Commit
 
-if TYPE_CHECKING:
-    from ..state.commit import Commit
+_PLAN = TypeAdapter(dict[str, JsonValue], config={"allow_inf_nan": False, "defer_build": True})
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Draw:
 Clock = Callable[[], float]
 Selection = Callable[[Sequence[str], Draw], Iterable[str]]
 Planner = Callable[[int], Mapping[str, Any]]
-OnCommit = Callable[["Commit"], object]
+OnCommit = Callable[[Commit], object]
 
 
 def select_at_random(candidates: Sequence[str], draw: Draw) -> list[str]:
@@ -34,12 +38,18 @@ def fixed_plan(settings: Settings) -> Planner:
     return lambda iteration: settings.job.plan
 
 
-def ignore_commit(commit: "Commit") -> None:
-    return None
+def plan_for(iteration: int, planner: Planner, additions: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a plan as JSON values. A mapping in the planner's place is the plan of every iteration."""
+    plan = planner(iteration) if callable(planner) else planner
+    try:
+        values = to_jsonable_python({**plan, **additions}, fallback=lambda value: value.tolist())
+        return _PLAN.validate_python(values)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TaskError(f"a plan should be a mapping of finite JSON values, not {plan!r:.200}") from error
 
 
 class FakeClock:
-    """Seconds that pass only when it is told so."""
+    """A clock whose seconds pass only when it is told so."""
 
     def __init__(self, now: float = 0.0) -> None:
         self.now = now

@@ -1,291 +1,273 @@
-"""A running job: its last commit, its open attempt, and the step from one to the next."""
+"""Where a job stands. Nothing here does I/O or calls the user's code: that is left to the coordinator."""
 
-import asyncio
-import inspect
-import logging
-import threading
-import time
-import uuid
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pydantic import JsonValue, TypeAdapter
-from pydantic_core import to_jsonable_python
-
-from ...config.settings import Settings
-from ..cost.ledger import Ledger
-from ..cost.measurements import CostContext
-from ..errors import CommitError, Refusal, StateError, TaskError
-from ..stages.pipeline import Pipeline
-from ..state.commit import Commit, Published, Record
-from ..state.store import Store
-from ..state.summary import SummaryWriter
-from ..tensors.model import Model
-from .attempt import Attempt
-from .hooks import Clock, OnCommit, Planner, Selection
-from .metrics import Evaluations
+from ..errors import Refusal
+from ..messages import events
+from ..messages.commit import Commit
+from .context import Context
+from .evaluations import Evaluations
+from .hooks import Clock, Draw
+from .outcomes import Failed, NewModel, Remember, Waiting
+from .pipeline import Pipeline
 from .presence import Presence
-from .protocols import Protocol
+from .protocol import Protocol
+from .round import Opening, Round
 
 if TYPE_CHECKING:
-    from ..aggregator.aggregator import Aggregator
+    from ..aggregator.by_kernels import KernelAccumulator
     from ..cache.table import Table
 
-logger = logging.getLogger("kernelyard")
 
-_PLAN = TypeAdapter(dict[str, JsonValue], config={"allow_inf_nan": False})
+class NotYet(Exception):
+    """The request can be answered only after the coordinator has advanced. Nothing was changed."""
+
+
+class Standing(NamedTuple):
+    """The last commit and the stages that go with it. A commit replaces the whole."""
+
+    context: Context
+    stages: Pipeline
+
+
+class Due(NamedTuple):
+    """An outcome that the coordinator has yet to act on."""
+
+    round: Round
+    outcome: Remember | NewModel | Failed
 
 
 class Job:
-    """The state that round kernels share. Enter it to open or resume; hold `lock` to change it.
-
-    With no `state_dir` nothing is stored. With a `roster`, clients are drawn from it, and not from
-    those that have checked in.
-    """
-
-    commit: Commit
-    aggregator: "Aggregator"
+    """What round kernels are given. Those that are `exclusive` may change it, and others may read it."""
 
     def __init__(
         self,
-        model: Model,
-        *,
-        settings: Settings,
+        id: str,
+        standing: Standing,
         protocol: Protocol,
-        aggregators: "Callable[..., Aggregator]",
-        stores: Callable[[Path], Store],
-        tables: "Callable[..., Table]",
-        stages: Pipeline,
-        ledger: Ledger,
-        selection: Selection,
-        planner: Planner,
-        on_commit: OnCommit,
+        tables: "Mapping[str, Table]",
+        evaluations: Evaluations,
         clock: Clock,
-        description: Callable[[], dict[str, Any]],
-        state_dir: Path | None = None,
-        buffers: Iterable[str] = (),
-        roster: Sequence[str] = (),
+        emit: Callable[[events.Event], None],
     ) -> None:
-        self.settings, self.protocol, self.stages, self.ledger = settings, protocol, stages, ledger
-        self.evaluator: str | None = None
-        """Who evaluates on data that is no client's, if anyone does."""
-        self.selection, self._planner, self.clock = selection, planner, clock
-        self.aggregator = aggregators(model, buffers=buffers, spill_dir=state_dir)
-        self.store = stores(state_dir) if state_dir else None
-        self.tables = {name: tables(name, state_dir) for name in settings.tables}
-        self.id, self.lock = uuid.uuid4().hex, threading.RLock()
-        self.attempt: Attempt | None = None
-        self.counted: dict[str, int] = {}
-        """The last iteration that each client was counted in. Only stages need it."""
+        self.id = id
+        self.standing = standing
+        self.settings = standing.context.settings
+        self.protocol = protocol
+        self.tables = tables
+        self.evaluations = evaluations
+        self.clock = clock
+        self.emit = emit
+        self.round: Round | None = None
+        self.due: Due | None = None
+        self.last_plan: dict[str, Any] = {}
+        """The plan of the last commit, which goes with the final evaluation."""
         self.failures = 0
-        """Failed attempts since the last commit."""
+        """How many attempts have failed since the last commit."""
         self.paused: str | None = None
         """The reason, while it is paused."""
-        self.watchers: list[Callable[[], object]] = []
-        """Each is called when an answer of "not yet" may have changed."""
-        self.before_commit: Callable[[int], object] = lambda iteration: None
-        """For state that is stored beside the commits."""
-        self.run_coroutine: Callable[[Any], object] = asyncio.run
-        """How an async `on_commit` is run."""
-        self._on_commit, self._description, self.roster = on_commit, description, roster
-        self._summary: SummaryWriter | None = None
-        self._presence = Presence(clock, settings.rounds.deadline)
-        self._failure_limit = settings.rounds.max_failures
-        self._resources = ExitStack()
+        self.news = 0
+        """Rises whenever an answer of "not yet" may have changed."""
+        self.chores = 0
+        """Rises whenever a request leaves work that it should see done before it is answered."""
+        self._presence = Presence(self.settings.rounds.deadline, emit)
+        self._roster: Sequence[str] = ()
+        self._failure_limit = self.settings.rounds.max_failures
+        self._rng = random.Random()
+        self._wants_draw = False
+        self._someone_waits = False
+        self._asking: set[str] = set()
+        self._considered: set[str] = set()
 
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            if self.store:
-                stack.enter_context(self.store)
-            stack.callback(self.aggregator.close)
-            for table in self.tables.values():
-                stack.enter_context(table)
-            if self.store and (stored := self.store.resume(like=self.aggregator.model)):
-                self.aggregator.restore(stored[0].model, stored[1])
-                self.commit = Commit(Published(self.aggregator.model), stored[0].record)
-                self.stages.open(self, stored[1], self.commit.iteration)
-                self.counted = self.store.counted(self.commit.iteration) if self.stages.stages else {}
-            else:
-                self.stages.open(self, {}, 0)
-                self.commit = self._save(Record(iteration=0, time=time.time()))
-            self.id = self.store.job if self.store else self.id
-            self.evaluations = Evaluations(self.store, self.commit.iteration)
-            stack.callback(self.evaluations.record)
-            if self.store:
-                resumed = self.commit.iteration > 0
-                self._summary = SummaryWriter(self.store.folder, self._description(), self._totals, resumed)
-                stack.callback(self._summary.write)
-            self._resources = stack.pop_all()
-        return self
+    @property
+    def commit(self) -> Commit:
+        return self.standing.context.commit
 
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self._resources.close()
+    @property
+    def stages(self) -> Pipeline:
+        return self.standing.stages
 
     @property
     def state(self) -> Literal["running", "paused", "finished"]:
-        if self.commit.iteration >= self.settings.job.iterations or self.stages.exhausted:
+        context, stages = self.standing
+        if context.commit.iteration >= self.settings.job.iterations or stages.exhausted:
             return "finished"
         return "paused" if self.paused else "running"
 
+    @property
+    def early_end(self) -> str | None:
+        """Why it has finished before `job.iterations`, if it has."""
+        return self.stages.exhausted if self.commit.iteration < self.settings.job.iterations else None
+
     def status(self) -> dict[str, Any]:
-        """Where it stands. This takes no lock, so it answers during a commit."""
-        attempt, commit = self.attempt, self.commit
+        """Returns where it stands, as JSON values. This needs no lock."""
+        round = self.round
+        record = self.commit.record
         return {
             "job": self.id,
             "state": self.state,
-            "reason": self.paused
-            or (self.stages.exhausted if commit.iteration < self.settings.job.iterations else None),
-            "privacy": commit.record.privacy,
-            "iteration": commit.iteration,
+            "reason": self.paused or self.early_end,
+            "privacy": record.privacy,
+            "iteration": record.iteration,
             "iterations": self.settings.job.iterations,
-            "selected": len(attempt.selected) if attempt else 0,
-            "reported": len(attempt.reports.clients) if attempt else 0,
-            "seconds_left": attempt.seconds_left if attempt else None,
+            "selected": len(round.selected) if round else 0,
+            "reported": len(round.reports.clients) if round else 0,
+            "seconds_left": round.seconds_left(self.clock()) if round else None,
             "failures": self.failures,
-            "metrics": commit.record.metrics,
+            "metrics": record.metrics,
             "tables": {name: vars(table.statistics) for name, table in self.tables.items()},
             "evaluation": self.evaluations.latest,
         }
 
-    def plan(self, iteration: int) -> dict[str, Any]:
-        """As JSON values. A mapping in the planner's place is the plan of every iteration."""
-        plan = self._planner(iteration) if callable(self._planner) else self._planner
-        try:
-            return _PLAN.validate_python(
-                to_jsonable_python(dict(plan) | self.stages.plan(), fallback=lambda value: value.tolist())
-            )
-        except (AttributeError, TypeError, ValueError) as error:
-            raise TaskError(f"a plan should be a mapping of finite JSON values, not {plan!r:.200}") from error
+    # What round kernels do.
 
-    def open(self) -> Attempt:
-        """The open attempt. If there is none, one starts with a fresh draw."""
-        if self.attempt is None:
-            attempt = self.protocol.attempt(self)
-            attempt.offer(self._candidates)
-            self.attempt = attempt
-        return self.attempt
-
-    def check_in(self, client: str) -> Attempt | None:
-        """Note that a client is ready, and offer it any free place. None unless the job is running."""
-        self._presence.see(client)
+    def check_in(self, client: str) -> Round | None:
+        """Notes that a client is ready, and returns the round that it should train for, if there is one."""
+        self._presence.see(client, self.clock())
+        considered = client in self._considered
+        self._considered.discard(client)
         if self.state != "running":
             return None
-        if self.attempt and client not in self.attempt.selected:
-            before = len(self.attempt.selected)
-            self.attempt.offer(self._candidates)
-            if len(self.attempt.selected) > before + (client in self.attempt.selected):
-                self.notify()  # others were chosen, who may be waiting
-        return self.open()
+        round = self.round
+        may_be_chosen = round is None or (round.free_places and client not in round.selected)
+        if may_be_chosen and not (considered or self.due):
+            self._asking.add(client)
+            self._wants_draw = True
+            raise NotYet
+        if round and round.awaits(client):
+            return round
+        self._someone_waits = True
+        return None
 
-    def leave(self, client: str) -> None:
-        """A client that hung up while it waited is not drawn until it is back."""
-        with self.lock:
-            self._presence.settle([client], reported=())
-
-    def attempt_for(self, client: str) -> Attempt:
-        """The open attempt, or a `Refusal` if no update is expected."""
+    def round_for(self, client: str) -> Round:
+        """Returns the open round, or raises a `Refusal` if nothing is expected of this client."""
         if self.state == "finished":
             raise Refusal("finished", f"the job ended at iteration {self.commit.iteration}")
-        if self.attempt is None and not self.protocol.holds_place(client):
-            raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
-        return self.open()
+        if self.round:
+            return self.round
+        if self.protocol.holds_place(client):
+            self._wants_draw = True
+            raise NotYet
+        raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
 
-    def may_publish(self, client: str) -> bool:
-        return client == self.evaluator or not self.stages.withholds
+    def add_evaluation(self, client: str, metrics: Mapping[str, float], weight: float) -> None:
+        """Takes an evaluation of the last commit."""
+        current = self.evaluations.current
+        current.add(client, metrics, weight)
+        self.emit(events.Evaluated(self.commit.iteration, len(current.clients), dict(current.means)))
+        if self.state == "finished":  # no later commit will come to record it
+            self.chores += 1
 
-    def check_weight(self, weight: float) -> None:
-        if weight > (most := self.settings.rounds.max_weight):
-            raise Refusal("bad_update", f"the weight {weight:g} is above rounds.max_weight, {most:g}")
-
-    def advance(self) -> None:
-        """Commit the open attempt or give it up, if its time has come."""
-        with self.lock:
-            if self.state == "running" and (attempt := self.attempt) and attempt.is_over():
-                self._conclude(attempt)
-                self.notify()
-            elif self.state == "finished":  # no later commit will come to record it
-                self.evaluations.record()
+    def leave(self, client: str, reason: str) -> None:
+        """A client that has left is not drawn until it checks in again."""
+        self._presence.forget(client, reason)
 
     def pause(self, reason: str) -> None:
         """Updates that are under way still count, but nothing starts or commits."""
-        with self.lock:
-            self.paused = reason
+        self.paused = reason
+        self.emit(events.Paused(reason))
 
     def resume(self) -> None:
-        with self.lock:
-            if self.paused and self.attempt and self.attempt.selected:
-                self.attempt.start_clock()
-            self.paused, self._failure_limit = None, self.failures + self.settings.rounds.max_failures
-            self.advance()
-            self.notify()
+        if self.paused:
+            self.emit(events.Resumed())
+            if self.round and self.round.selected:
+                self.round.start_clock(self.clock())
+        self.paused = None
+        self._failure_limit = self.failures + self.settings.rounds.max_failures
+        self.news += 1
 
-    def notify(self) -> None:
-        for watcher in self.watchers:
-            watcher()
+    def tick(self) -> bool:
+        """Asks the open round how it stands. Returns True if that has just left an outcome `due`."""
+        round = self.round
+        if round is None or self.due or self.paused:
+            return False
+        outcome = round.tick(self.clock())
+        if isinstance(outcome, Waiting):
+            self.news += outcome.news
+            return False
+        self.due = Due(round, outcome)
+        self.chores += 1
+        if not isinstance(outcome, Remember):
+            self.round = None
+        return True
 
-    def _candidates(self) -> Sequence[str]:
-        return self.roster or self._presence.clients()
+    # What the coordinator does.
 
-    def _conclude(self, attempt: Attempt) -> None:
-        self.attempt, reports = None, attempt.reports
-        self._presence.settle(attempt.selected, reports.clients)
-        meter, before = self.ledger.meter(CostContext("commit")), self.aggregator.version
-        restore_stages = self.stages.checkpoint()
-        record = Record(
-            iteration=attempt.iteration,
-            time=time.time(),
-            attempts=attempt.number,
-            selected=len(attempt.selected),
-            clients=sorted(reports.clients),
-            weight=sum(reports.clients.values()),
-            metrics=reports.means,
-        )
-        try:
-            attempt.settle()
-            self.stages.commit(attempt, attempt.commit)
-            commit = self._save(record)
-        except BaseException as error:
-            self.aggregator.discard()
-            self.aggregator.version = before
-            restore_stages()
-            self._fail(attempt, error)
-            if isinstance(error, CommitError | StateError):
-                return
-            raise
-        self.evaluations.move_to(commit.iteration)
-        self.commit, self.failures, self._failure_limit = commit, 0, self.settings.rounds.max_failures
-        self.counted |= dict.fromkeys(record.clients if self.stages.stages else (), commit.iteration)
-        self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
-        if self._summary:
-            self._summary.committed(last=self.state == "finished")
-        try:
-            if inspect.iscoroutine(outcome := self._on_commit(commit)):
-                self.run_coroutine(outcome)
-        except Exception:
-            logger.exception("on_commit failed for iteration %d, which stands", commit.iteration)
+    def invite(self, roster: Sequence[str]) -> None:
+        """Asks for a draw. From now on clients are drawn from this roster, and not from those present."""
+        self._roster = roster
+        self._wants_draw = True
 
-    def _save(self, record: Record) -> Commit:
-        commit = Commit(
-            Published(self.aggregator.model), record.model_copy(update={"privacy": self.stages.report()})
-        )
-        for table in self.tables.values():
-            table.flush()
-        self.before_commit(commit.iteration)
-        if self.store:
-            self.store.save(commit, self.aggregator.version.state | self.stages.state)
-        return commit
+    def take_request_for_draw(self) -> bool:
+        """Returns whether anyone wants a draw. Those who asked get their answer when they ask again."""
+        wanted = self._wants_draw and self.state != "finished"
+        self._wants_draw = False
+        self._considered |= self._asking
+        self._asking.clear()
+        return wanted
 
-    def _totals(self) -> dict[str, Any]:
-        costs = {"costs": self.ledger.by_kernel(), "client_costs": self.ledger.by_client()}
-        return costs | {"tables": self.status()["tables"]}
+    def open_round(self, plan: dict[str, Any], kernels: "KernelAccumulator") -> Round:
+        context, stages = self.standing
+        attempt = self.failures + 1
+        quorum = self.protocol.quorum(self.settings)
+        opening = Opening(context, stages, kernels, attempt, plan, quorum, self.clock())
+        round = self.round = self.protocol.round(opening)
+        seed = f"{self.settings.job.seed}/{round.iteration}/{attempt}"
+        self._rng = random.SystemRandom() if stages.withholds else random.Random(seed)
+        return round
 
-    def _fail(self, attempt: Attempt, error: BaseException) -> None:
+    def draw(self, round: Round) -> tuple[Sequence[str], Draw]:
+        """Returns the arguments of the `selection` hook. The count is 0 if nobody may be selected."""
+        if self.paused or not round.free_places:
+            return (), Draw(0, round.iteration, self._rng)
+        present = self._roster or self._presence.clients(self.clock())
+        return round.candidates(present), Draw(round.free_places, round.iteration, self._rng)
+
+    def select(self, round: Round, chosen: Iterable[str]) -> None:
+        if round is not self.round:
+            return
+        before = len(round.selected)
+        round.select(chosen, self.clock())
+        newcomers = list(round.selected)[before:]
+        for client in newcomers:
+            self.emit(events.Selected(client, round.iteration))
+        if not self._considered.issuperset(newcomers):  # others were chosen, who may be waiting
+            self.news += 1
+
+    def remembered(self, line: Any) -> None:
+        self.protocol.recall([line])
+        self.due = None
+
+    def committed(self, round: Round, standing: Standing) -> None:
+        self.standing = standing
+        self.last_plan = round.plan
+        self.failures = 0
+        self._failure_limit = self.settings.rounds.max_failures
+        self.emit(events.Committed(self.commit))
+        if self.state == "finished":
+            self.emit(events.Finished(self.commit.iteration, self.early_end))
+        self._close(round)
+
+    def failed(self, round: Round, reason: str) -> None:
         self.failures += 1
-        if isinstance(error, Exception):
-            logger.warning("iteration %d, attempt %d, failed: %s", attempt.iteration, attempt.number, error)
+        self.emit(events.AttemptFailed(round.iteration, round.attempt, reason))
         if self.failures >= self._failure_limit:
-            self.pause(f"iteration {attempt.iteration} failed {self.failures} times in a row: {error}")
-            logger.error("the job is paused after %d failures in a row", self.failures)
+            self.pause(f"iteration {round.iteration} failed {self.failures} times in a row: {reason}")
+        self._close(round)
+
+    def _close(self, round: Round) -> None:
+        now = self.clock()
+        for client in round.selected:
+            if client in round.reports.clients:
+                self._presence.see(client, now)
+            elif not self.protocol.holds_place(client):
+                self._presence.forget(client, f"it did not report for iteration {round.iteration}")
+        self.round = None
+        self.due = None
+        # If clients are waiting, the next round opens before they are woken, so that each asks only once.
+        self._wants_draw |= self._someone_waits and not (self.paused or self._roster)
+        self._someone_waits = False
+        self._considered.clear()
+        self.news += 1

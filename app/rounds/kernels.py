@@ -1,10 +1,12 @@
-"""Round kernels: the handlers of the protocol's steps."""
+"""Round kernels, which handle the steps of a protocol."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar
 
 from ...config.options import Configurable
 from ..errors import Refusal
+from ..messages.events import Reported
+from ..messages.identity import ROLES, Role
 from ..messages.requests import (
     Accepted,
     Assignment,
@@ -17,13 +19,8 @@ from ..messages.requests import (
     StartJob,
     UpdateModel,
 )
-from ..tensors.wire import size_limit
-
-if TYPE_CHECKING:
-    from .attempt import Attempt
-    from .job import Job
-
-Role = Literal["client", "worker", "admin"]
+from .job import Job
+from .round import Round
 
 
 class RoundKernel(Configurable, ABC):
@@ -31,23 +28,18 @@ class RoundKernel(Configurable, ABC):
 
     request: ClassVar[type[Request]]
     roles: ClassVar[tuple[Role, ...]] = ("client", "worker")
-    """Who may call it."""
+    """The roles that may call it."""
     exclusive: ClassVar[bool] = True
     """If True, it is called with the job's lock held, and the job moves on afterwards if it can."""
+    max_bytes: ClassVar[int | None] = None
+    """The limit on a request's tensors. By default it is the size of an update."""
 
-    def max_bytes(self, job: "Job") -> int:
-        """The limit on a request's tensors, once encoded."""
-        model = job.aggregator.model
-        # Masks take eight bytes a value, and control variates four more.
-        widened = job.protocol.attempt.masked or job.stages.stages
-        return size_limit(model) + (8 * sum(array.size for array in model.values()) if widened else 0)
-
-    def admit(self, job: "Job", client: str, request: Any) -> None:
-        """Raise a `Refusal` for what is plain without the tensors, so that they needn't be received."""
+    def admit(self, job: Job, client: str, request: Any) -> None:
+        """Raises a `Refusal` for what is plain without the tensors, so that they needn't be received."""
 
     @abstractmethod
-    def handle(self, job: "Job", client: str, request: Any) -> Reply:
-        """Answer an admitted request, or raise a `Refusal` and change nothing."""
+    def handle(self, job: Job, client: str, request: Any) -> Reply:
+        """Answers an admitted request, or raises a `Refusal` and changes nothing."""
 
 
 class StartJobKernel(RoundKernel):
@@ -55,40 +47,41 @@ class StartJobKernel(RoundKernel):
 
     request = StartJob
 
-    def handle(self, job: "Job", client: str, request: StartJob) -> Assignment:
-        attempt = job.check_in(client)
-        if attempt is None or not attempt.awaits(client):
-            return Assignment(**about(job, None))
-        attempt.assign(client)
-        return Assignment(**about(job, attempt), counted=job.counted.get(client))
+    def handle(self, job: Job, client: str, request: StartJob) -> Assignment:
+        round = job.check_in(client)
+        if round is None:
+            return Assignment(**assignment_to(None, job))
+        round.assign(client, job.clock())
+        return Assignment(**assignment_to(round, job), counted=round.context.counted.get(client))
 
 
-def about(job: "Job", attempt: "Attempt | None") -> dict[str, Any]:
-    """The fields of an assignment to `attempt`, or of one to wait."""
+def assignment_to(round: Round | None, job: Job) -> dict[str, Any]:
+    """Returns the fields of an assignment to a round. With none, it says to wait or that all is over."""
     common = {"job": job.id, "protocol": job.settings.protocol.kind, "gradients": job.protocol.gradients}
-    if attempt:
-        timing = {"iteration": attempt.iteration, "seconds_left": attempt.seconds_left}
-        return {"state": "train", "plan": attempt.plan, "terms": attempt.terms(), **timing, **common}
+    last = job.commit.iteration
+    if round:
+        timing = {"iteration": round.iteration, "seconds_left": round.seconds_left(job.clock())}
+        work = {"plan": round.plan, "terms": round.terms(), "packaged": round.stages.changes_downloads}
+        return {"state": "train", **work, **timing, **common}
     if job.state == "finished":
-        last = job.commit.iteration
         return {
             "state": "finished",
             "iteration": last,
-            "plan": job.plan(last),
-            "terms": job.stages.terms(),
+            "plan": job.last_plan,
+            "terms": job.stages.terms,
             **common,
         }
-    return {"state": "wait", "iteration": job.commit.iteration + 1, **common}
+    return {"state": "wait", "iteration": last + 1, **common}
 
 
 class GetModelKernel(RoundKernel):
     """Returns the last commit."""
 
     request = GetModel
-    roles = get_args(Role)
+    roles = ROLES
     exclusive = False
 
-    def handle(self, job: "Job", client: str, request: GetModel) -> CommittedModel:
+    def handle(self, job: Job, client: str, request: GetModel) -> CommittedModel:
         commit = job.commit
         return CommittedModel(iteration=commit.iteration, tensors=commit.model)
 
@@ -98,8 +91,9 @@ class GetPackageKernel(RoundKernel):
 
     request = GetPackage
 
-    def handle(self, job: "Job", client: str, request: GetPackage) -> CommittedModel:
-        return CommittedModel(iteration=job.commit.iteration, tensors=job.stages.package(job.commit))
+    def handle(self, job: Job, client: str, request: GetPackage) -> CommittedModel:
+        tensors = job.stages.package if job.stages.steps else job.commit.model
+        return CommittedModel(iteration=job.commit.iteration, tensors=tensors)
 
 
 class UpdateModelKernel(RoundKernel):
@@ -107,12 +101,14 @@ class UpdateModelKernel(RoundKernel):
 
     request = UpdateModel
 
-    def admit(self, job: "Job", client: str, request: UpdateModel) -> None:
-        job.check_weight(request.weight)
-        job.attempt_for(client).admit(client, request.iteration)
+    def admit(self, job: Job, client: str, request: UpdateModel) -> None:
+        _check_weight(job, request.weight)
+        job.round_for(client).admit(client, request.iteration, job.clock())
 
-    def handle(self, job: "Job", client: str, request: UpdateModel) -> Accepted:
-        job.attempt_for(client).accept(client, request)
+    def handle(self, job: Job, client: str, request: UpdateModel) -> Accepted:
+        round = job.round_for(client)
+        weight, metrics = round.accept(client, request)
+        job.emit(Reported(client, round.iteration, weight, metrics))
         return Accepted(iteration=request.iteration)
 
 
@@ -121,16 +117,21 @@ class PushMetricsKernel(RoundKernel):
 
     request = PushMetrics
 
-    def admit(self, job: "Job", client: str, request: PushMetrics) -> None:
-        job.check_weight(request.weight)
-        if request.iteration != job.commit.iteration:
-            raise Refusal(
-                "late", f"the model is at iteration {job.commit.iteration}, not {request.iteration}", 0
-            )
+    def admit(self, job: Job, client: str, request: PushMetrics) -> None:
+        _check_weight(job, request.weight)
+        last = job.commit.iteration
+        if request.iteration != last:
+            raise Refusal("late", f"the model is at iteration {last}, not {request.iteration}", 0)
         if client in job.evaluations.current.clients:
             raise Refusal("repeated", f"{client} has already evaluated iteration {request.iteration}")
 
-    def handle(self, job: "Job", client: str, request: PushMetrics) -> Accepted:
-        if job.may_publish(client):
-            job.evaluations.current.add(client, request.metrics, request.weight)
+    def handle(self, job: Job, client: str, request: PushMetrics) -> Accepted:
+        if not job.stages.withholds:
+            job.add_evaluation(client, request.metrics, request.weight)
         return Accepted(iteration=request.iteration)
+
+
+def _check_weight(job: Job, weight: float) -> None:
+    max_weight = job.settings.rounds.max_weight
+    if weight > max_weight:
+        raise Refusal("bad_update", f"the weight {weight:g} is above rounds.max_weight, {max_weight:g}")

@@ -1,34 +1,35 @@
 """Which clients are around to be selected."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable
 
 from ...config.settings import MAX_CLIENTS
 from ..errors import Refusal
-from .hooks import Clock
+from ..messages.events import Event, Joined, Left
 
 _GRACE = 60.0  # longer than a long poll, so that a waiting client is never forgotten
 
 
 class Presence:
-    """A client is present from when it checks in until it misses a deadline or goes quiet."""
+    """A client is present from when it checks in until it leaves, misses a deadline or goes quiet."""
 
-    def __init__(self, clock: Clock, deadline: float) -> None:
-        self._clock, self._patience = clock, deadline + _GRACE
+    def __init__(self, deadline: float, emit: Callable[[Event], None]) -> None:
+        self._patience = deadline + _GRACE
+        self._emit = emit
         self._seen: dict[str, float] = {}
 
-    def see(self, client: str) -> None:
-        if len(self._seen) >= MAX_CLIENTS and client not in self._seen:
-            raise Refusal("busy", f"{MAX_CLIENTS:,} clients are already checked in", _GRACE)
-        self._seen[client] = self._clock()
+    def see(self, client: str, now: float) -> None:
+        if client not in self._seen:
+            if len(self._seen) >= MAX_CLIENTS:
+                raise Refusal("busy", f"{MAX_CLIENTS:,} clients are already checked in", _GRACE)
+            self._emit(Joined(client))
+        self._seen[client] = now
 
-    def settle(self, selected: Iterable[str], reported: Collection[str]) -> None:
-        for client in selected:
-            if client in reported:
-                self._seen[client] = self._clock()
-            else:
-                self._seen.pop(client, None)
+    def forget(self, client: str, reason: str) -> None:
+        if self._seen.pop(client, None) is not None:
+            self._emit(Left(client, reason))
 
-    def clients(self) -> list[str]:
-        since = self._clock() - self._patience
-        self._seen = {client: seen for client, seen in self._seen.items() if seen >= since}
+    def clients(self, now: float) -> list[str]:
+        """Returns those who are present, sorted."""
+        for client in [client for client, seen in self._seen.items() if now - seen > self._patience]:
+            self.forget(client, f"it has been silent for {self._patience:g}s")
         return sorted(self._seen)

@@ -1,22 +1,16 @@
 """The round kernels that serve a job's tables."""
 
-from typing import TYPE_CHECKING
-
 from ..errors import Refusal, suggest
 from ..messages.requests import MAX_ROW_BYTES, PullRows, PushRows, Reply, Rows
+from .job import Job
 from .kernels import RoundKernel
-
-if TYPE_CHECKING:
-    from .job import Job
 
 
 class _RowsKernel(RoundKernel):
     exclusive = False  # a table has a lock of its own
+    max_bytes = MAX_ROW_BYTES
 
-    def max_bytes(self, job: "Job") -> int:
-        return MAX_ROW_BYTES
-
-    def admit(self, job: "Job", client: str, request: PullRows | PushRows) -> None:
+    def admit(self, job: Job, client: str, request: PullRows | PushRows) -> None:
         if request.table not in job.tables:
             raise Refusal(
                 "unknown", f"there is no table {request.table!r}. {suggest(request.table, job.tables)}"
@@ -33,9 +27,10 @@ class PullRowsKernel(_RowsKernel):
 
     request = PullRows
 
-    def handle(self, job: "Job", client: str, request: PullRows) -> Rows:
+    def handle(self, job: Job, client: str, request: PullRows) -> Rows:
         self.expect(request, "ids")
-        table, ids = job.tables[request.table], request.tensors["ids"]
+        table = job.tables[request.table]
+        ids = request.tensors["ids"]
         if ids.size * table.dim * 4 > MAX_ROW_BYTES:
             raise Refusal("too_large", f"the rows would be larger than the limit of {MAX_ROW_BYTES:,} bytes")
         return Rows(tensors={"rows": table.pull(ids)})
@@ -46,9 +41,10 @@ class PushRowsKernel(_RowsKernel):
 
     request = PushRows
 
-    def handle(self, job: "Job", client: str, request: PushRows) -> Reply:
+    def handle(self, job: Job, client: str, request: PushRows) -> Reply:
         self.expect(request, "ids", "gradients")
-        table, tensors = job.tables[request.table], request.tensors
+        table = job.tables[request.table]
+        tensors = request.tensors
         durable = table.settings.flush_interval is None
         table.push_once(client, request.receipt, tensors["ids"], tensors["gradients"], flush=durable)
         return Reply()

@@ -13,33 +13,37 @@ from starlette.requests import Request
 
 from ..errors import Refusal
 from ..files import as_state_error
+from ..messages.requests import MAX_JSON_BYTES
+from ..rounds.dispatcher import too_large
 from .engine import Engine
 
-MAX_JSON_BYTES = 1 << 20
 MAX_UPLOADS = 4
-"""At once, from one client."""
+"""How many uploads one client may have under way."""
 SMALL = 1 << 18
 """A server's own buffer for a connection holds this much, so rationing such a body would save nothing."""
 
 
 def declared_size(request: Request, limit: int) -> int:
-    """The most that the body may hold. It is refused unread if it says that it holds more."""
+    """Returns the most bytes that the body may hold. One that says it is over the limit is refused unread."""
     declared = request.headers.get("Content-Length")
     if declared is None:
         return limit
     if not (declared.isascii() and declared.isdecimal()):
         raise Refusal("malformed", "Content-Length is not a number")
     if len(declared) > 20 or int(declared) > limit:
-        raise _too_large(limit)
+        raise too_large(limit)
     return int(declared)
 
 
 class Bodies:
     """A few large uploads at a time go to memory. One that has to wait goes to disk, and is not starved."""
 
-    def __init__(self, engine: Engine, folder: Path, stall: float) -> None:
-        self._engine, self._folder, self._stall = engine, folder, stall
-        self._in_memory, self._on_disk = asyncio.Semaphore(4), asyncio.Semaphore(16)
+    def __init__(self, engine: Engine, folder: Path | None, stall: float) -> None:
+        self._engine = engine
+        self._folder = folder
+        self._stall = stall
+        self._in_memory = asyncio.Semaphore(4)
+        self._on_disk = asyncio.Semaphore(16)
         self._uploading: Counter[str] = Counter()
 
     async def small(self, request: Request) -> bytes:
@@ -49,7 +53,7 @@ class Bodies:
 
     @asynccontextmanager
     async def large(self, request: Request, client: str, size: int) -> AsyncIterator[Any]:
-        """A buffer that holds the body, for as long as the block lasts."""
+        """Gives a buffer that holds the body, for as long as the block lasts."""
         if self._uploading[client] >= MAX_UPLOADS:
             raise Refusal("busy", f"{client} already has {MAX_UPLOADS} uploads under way", 1)
         async with AsyncExitStack() as stack:
@@ -68,9 +72,11 @@ class Bodies:
             del self._uploading[client]
 
     async def _to_memory(self, request: Request, size: int) -> Any:
-        data, filled = np.empty(size, np.uint8).data, 0
+        data = np.empty(size, np.uint8).data
+        filled = 0
         async for piece in self._pieces(request, size):
-            data[filled : (filled := filled + len(piece))] = piece
+            data[filled : filled + len(piece)] = piece
+            filled += len(piece)
         return data[:filled]
 
     async def _to_disk(self, request: Request, size: int) -> Any:
@@ -84,7 +90,8 @@ class Bodies:
             return await run(np.memmap, file, np.uint8, "r") if file.tell() else b""
 
     async def _pieces(self, request: Request, limit: int) -> AsyncIterator[bytes]:
-        more, left = True, limit
+        more = True
+        left = limit
         while more:
             try:
                 async with asyncio.timeout(self._stall):
@@ -93,9 +100,11 @@ class Bodies:
                 raise Refusal("stalled", f"nothing of the body came for {self._stall:g}s") from None
             if event["type"] != "http.request":
                 raise Refusal("malformed", "the body was cut short")
-            piece, more = event.get("body", b""), event.get("more_body", False)
-            if (left := left - len(piece)) < 0:
-                raise _too_large(limit)
+            piece = event.get("body", b"")
+            more = event.get("more_body", False)
+            left -= len(piece)
+            if left < 0:
+                raise too_large(limit)
             yield piece
 
 
@@ -106,7 +115,3 @@ async def _take_place(places: asyncio.Semaphore, patience: float, stack: AsyncEx
     except TimeoutError:
         return False
     return True
-
-
-def _too_large(limit: int) -> Refusal:
-    return Refusal("too_large", f"the body is larger than the limit of {limit:,} bytes")

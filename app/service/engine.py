@@ -1,16 +1,17 @@
-"""The job behind a service, and the threads that keep its work off the event loop."""
+"""The threads that keep a job's work off the event loop."""
 
 import asyncio
 import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 from ..errors import Refusal
 from ..rounds.dispatcher import Dispatcher
+from ..rounds.job import Job
 
 logger = logging.getLogger("kernelyard")
 
@@ -20,77 +21,110 @@ _TICK = 0.05  # the clock may be a host's, so it is looked at and not slept on
 
 
 class Engine:
+    """Runs a coordinator behind a service, and wakes the long polls when its job has news."""
+
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.dispatcher, self.job = dispatcher, dispatcher.job
-        self.has_started, self.draining, self.changes = False, False, 0
-        # Work under the job's lock gets one thread, so that a commit can't fill all the others with waiters.
-        self._serial = ThreadPoolExecutor(1, "kernelyard-job")
+        self.dispatcher = dispatcher
+        self.coordinator = dispatcher.coordinator
+        self.has_started = False
+        self.draining = False
+        # Work that may have to wait its turn gets one thread, so that it can't fill the others with waiters.
+        self._locked = ThreadPoolExecutor(1, "kernelyard-job")
+        self._slow = ThreadPoolExecutor(1, "kernelyard-coordinator")
         self._parallel = ThreadPoolExecutor(16, "kernelyard-request")
         self._waiters: set[asyncio.Future[None]] = set()
-        self._stop, self._lock, self._resources = threading.Event(), threading.Lock(), ExitStack()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self.job.watchers.append(self._wake)
-        self.job.run_coroutine = self._on_the_hosts_loop
+        self._news_told = 0
+        self._stop = threading.Event()
+        self._starting = threading.Lock()
+        self._resources = ExitStack()
+
+    @property
+    def job(self) -> Job:
+        """The job, which is started if it wasn't."""
+        if not self.has_started:
+            self.start()
+        return self.coordinator.job
 
     @property
     def is_open(self) -> bool:
         return self.has_started and not self._stop.is_set()
 
     def start(self) -> None:
-        with self._lock, ExitStack() as stack:
+        with self._starting, ExitStack() as stack:
             if self._stop.is_set():
                 raise Refusal("unavailable", "the service is closed")
             if not self.has_started:
-                stack.enter_context(self.job)
+                stack.enter_context(self.coordinator)
                 ticker = threading.Thread(target=self._tick, name="kernelyard-deadline", daemon=True)
+                self.has_started = True
                 ticker.start()
                 stack.callback(ticker.join)
-                self._resources, self.has_started = stack.pop_all(), True
+                self._resources = stack.pop_all()
 
     def drain(self) -> None:
-        """Answer the long polls now, and hold no more."""
+        """Answers the long polls now, and holds no more."""
         self.draining = True
         self._wake()
 
     def close(self) -> None:
-        """Work that is under way finishes first."""
+        """Lets the work that is under way finish, and closes the job."""
         self._stop.set()
         self.drain()
-        for executor in self._serial, self._parallel:
+        for executor in self._locked, self._parallel, self._slow:
             executor.shutdown()
-        with self._lock:
+        with self._starting:
             self._resources.close()
 
     async def run(self, work: Callable[..., T], *args: Any, exclusive: bool = False) -> T:
-        self._loop = asyncio.get_running_loop()
+        """Calls `work` on a thread. If it is `exclusive`, it takes the job's lock."""
+        return await self._on(self._locked if exclusive else self._parallel, work, *args)
+
+    async def advanced(self) -> None:
+        """Waits until the coordinator has done all that is due."""
+        await self._on(self._slow, self.coordinator.advance)
+
+    def change(self, change: Callable[[Job], object]) -> None:
+        """Changes the job under its lock."""
+        job = self.job
+        with self.coordinator.lock:
+            change(job)
+
+    def advance(self) -> None:
+        """Has the coordinator do all that is due, in this thread."""
         try:
-            future = (self._serial if exclusive else self._parallel).submit(work, *args)
-        except RuntimeError:
-            raise Refusal("unavailable", "the service is closed") from None
-        return await asyncio.wrap_future(future)
+            self.coordinator.advance()
+        finally:
+            self._tell_any_news()
 
     @contextmanager
-    def change_after(self, seen: int) -> Iterator[asyncio.Future[None]]:
-        """A future that is done once `changes` is past `seen`: an answer of "not yet" may have changed."""
-        self._waiters.add(change := asyncio.get_running_loop().create_future())
-        if self.changes != seen:
-            change.set_result(None)
+    def news_after(self, seen: int) -> Iterator[asyncio.Future[None]]:
+        """Gives a future that is done once the job's `news` is past `seen`, or the service drains."""
+        news = asyncio.get_running_loop().create_future()
+        self._waiters.add(news)
+        if self.job.news != seen or self.draining:
+            news.set_result(None)
         try:
-            yield change
+            yield news
         finally:
-            self._waiters.discard(change)
+            self._waiters.discard(news)
 
-    def _on_the_hosts_loop(self, coroutine: Any) -> None:
-        async def logged() -> None:
-            try:
-                await coroutine
-            except Exception:
-                logger.exception("on_commit failed, and the commit stands")
+    async def _on(self, executor: Executor, work: Callable[..., T], *args: Any) -> T:
+        if not self._stop.is_set():
+            self.coordinator.announcer.host_loop = asyncio.get_running_loop()
+        try:
+            future = executor.submit(work, *args)
+        except RuntimeError:
+            raise Refusal("unavailable", "the service is closed") from None
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            self._tell_any_news()
 
-        if self._loop and self._loop.is_running():
-            asyncio.run_coroutine_threadsafe(logged(), self._loop)
-        else:
-            asyncio.run(logged())
+    def _tell_any_news(self) -> None:
+        news = self.coordinator.job.news if self.has_started else 0
+        if news != self._news_told:
+            self._news_told = news
+            self._wake()
 
     def _wake(self) -> None:
         def release(waiters: list[asyncio.Future[None]]) -> None:
@@ -98,20 +132,22 @@ class Engine:
                 if not waiter.done():
                     waiter.set_result(None)
 
-        self.changes += 1
         waiting = self._waiters.copy()
         for loop in {waiter.get_loop() for waiter in waiting}:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(release, [w for w in waiting if w.get_loop() is loop])
+                loop.call_soon_threadsafe(
+                    release, [waiter for waiter in waiting if waiter.get_loop() is loop]
+                )
 
     def _tick(self) -> None:
-        flushed = dict.fromkeys(self.job.tables.values(), self.job.clock())
+        clock = self.coordinator.clock
+        flushed = dict.fromkeys(self.coordinator.tables.values(), clock())
         while not self._stop.wait(_TICK):
             try:
-                self.job.advance()
+                self.advance()
                 for table, last in flushed.items():
-                    if (now := self.job.clock()) - last >= (table.settings.flush_interval or math.inf):
-                        flushed[table] = now
+                    if clock() - last >= (table.settings.flush_interval or math.inf):
+                        flushed[table] = clock()
                         table.flush()
             except Exception:
                 logger.exception("the job failed to advance")

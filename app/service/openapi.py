@@ -22,7 +22,7 @@ class Refusal(BaseModel):
 
 
 def describe(routes: Mapping[str, Route], kernels: Mapping[str, RoundKernel], prefix: str) -> Json:
-    """`kernels` holds the kernel behind each path that has one."""
+    """Returns an OpenAPI document. `kernels` holds the kernel behind each path that has one."""
     models = [Refusal, *(model for k in kernels.values() for model in (k.request, k.request.reply))]
     links, document = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
@@ -43,7 +43,8 @@ def describe(routes: Mapping[str, Route], kernels: Mapping[str, RoundKernel], pr
         else:
             about["security"] = []
         if kernel := kernels.get(path):
-            request, reply = kernel.request, kernel.request.reply
+            request = kernel.request
+            reply = request.reply
             about["parameters"] = [
                 {
                     "name": "wait",

@@ -12,10 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from ..errors import Refusal
 from ..messages.http import EARLIER, MESSAGE, STATUSES, TENSORS
+from ..messages.identity import Identity
 from ..messages.requests import Reply
-from ..state.commit import Published
-from ..tensors.wire import encode
-from .identity import Identity
+from ..tensors.source import encoded
 
 _PIECE = 1 << 18  # what a slow reader's connection may have to buffer
 
@@ -29,7 +28,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Route:
-    """With no `roles`, anyone may call it."""
+    """One path's handler. If it has no `roles`, anyone may call it."""
 
     method: str
     roles: tuple[str, ...]
@@ -37,7 +36,7 @@ class Route:
     summary: str
 
 
-class Tensors(Response):
+class TensorResponse(Response):
     def __init__(self, pieces: list[memoryview], headers: dict[str, str]) -> None:
         super().__init__(None, 200, headers | {"Content-Length": str(sum(map(len, pieces)))}, TENSORS)
         self._pieces = pieces
@@ -58,10 +57,10 @@ def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None
 
 def reply_response(reply: Reply, earlier: Sequence[Reply]) -> Response:
     headers = {EARLIER: json.dumps([before.model_dump(mode="json") for before in earlier])} if earlier else {}
-    if (tensors := getattr(reply, "tensors", None)) is None:
+    tensors = vars(reply).get("tensors")
+    if tensors is None:
         return Response(reply.model_dump_json(), 200, headers, "application/json")
-    pieces = tensors.encoded if isinstance(tensors, Published) else encode(tensors)
-    return Tensors(pieces, headers | {MESSAGE: json.dumps(reply.model_dump(mode="json"))})
+    return TensorResponse(encoded(tensors), headers | {MESSAGE: json.dumps(reply.model_dump(mode="json"))})
 
 
 def refusal_response(refusal: Refusal) -> Response:

@@ -2,27 +2,39 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, Protocol
 
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
 from ..errors import RegistrationError
-from ..rounds.kernels import Role, RoundKernel
+from ..messages.events import Event
+from ..messages.identity import ROLES
+from ..rounds.kernels import RoundKernel
 from .bodies import Bodies
 from .engine import Engine
-from .metrics import Metrics
+from .kernel_route import KernelRoute
 from .openapi import describe
 from .replies import Call, Route, as_json
-from .rounds import RoundRoute
 
 ANYONE: tuple[str, ...] = ()
-MEMBERS = get_args(Role)
 ADMINS = ("admin",)
 
 
+class Metrics(Protocol):
+    """An observer that also counts requests, and that can be scraped."""
+
+    content_type: str
+
+    def __call__(self, event: Event) -> object: ...
+
+    def count_request(self, route: str, status: int, seconds: float) -> None: ...
+
+    def text(self) -> bytes: ...
+
+
 def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics) -> dict[str, Route]:
-    job, kernels = engine.job, dict[str, RoundKernel]()
+    """Returns the service's own routes and those of the active round kernels, by path."""
+    kernels: dict[str, RoundKernel] = {}
 
     def route(method: str, roles: tuple[str, ...], summary: str, answer: Callable[[Call], Any]) -> Route:
         def respond(call: Call) -> Response:
@@ -31,19 +43,24 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics) -> dict[str, Rou
 
         return Route(method, roles, lambda call: engine.run(respond, call), summary)
 
+    def status(call: Call) -> object:
+        return engine.job.status()
+
     def pause(call: Call) -> object:
-        job.pause(f"paused by {call.identity.client}")
-        return job.status()
+        engine.change(lambda job: job.pause(f"paused by {call.identity.client}"))
+        return status(call)
 
     def resume(call: Call) -> object:
-        job.resume()
-        return job.status()
+        engine.change(lambda job: job.resume())
+        engine.advance()
+        return status(call)
 
     def costs(call: Call) -> object:
-        return {"kernels": job.ledger.by_kernel(), "clients": job.ledger.by_client()}
+        ledger = engine.coordinator.ledger
+        return {"kernels": ledger.by_kernel(), "clients": ledger.by_client()}
 
     def prometheus(call: Call) -> object:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(), media_type=metrics.content_type)
 
     def openapi(call: Call) -> object:
         return describe(routes, kernels, call.request.scope.get("root_path", ""))
@@ -54,19 +71,20 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics) -> dict[str, Rou
     routes = {
         "/v1/health": Route("GET", ANYONE, fine, "The process is alive."),
         "/v1/ready": Route("GET", ANYONE, fine, "The job is open and takes requests."),
-        "/v1/status": route("GET", MEMBERS, "Where the job stands.", lambda call: job.status()),
-        "/v1/openapi.json": route("GET", MEMBERS, "This description.", openapi),
+        "/v1/status": route("GET", ROLES, "Where the job stands.", status),
+        "/v1/openapi.json": route("GET", ROLES, "This description.", openapi),
         "/v1/pause": route("POST", ADMINS, "Start and commit nothing until resumed.", pause),
         "/v1/resume": route("POST", ADMINS, "Go on after a pause.", resume),
         "/v1/costs": route("GET", ADMINS, "Costs by round kernel and by client.", costs),
         "/v1/metrics": route("GET", ADMINS, "Prometheus metrics.", prometheus),
     }
-    offered = [("POST", f"/v1/{name}", name) for name in engine.dispatcher.kernels]
+    dispatcher = engine.dispatcher
+    offered = [("POST", f"/v1/{name}", name) for name in dispatcher.kernels]
     for method, path, name in [*offered, ("GET", "/v1/model", "get_model")]:
         if path in routes:
             raise RegistrationError(f"the round kernel {name} can't have {path}, which is in use")
-        if kernel := engine.dispatcher.kernels.get(name):
-            summary = (inspect.getdoc(kernel) or "").partition("\n")[0]
-            kernels[path] = kernel
-            routes[path] = Route(method, kernel.roles or ADMINS, RoundRoute(name, engine, bodies), summary)
+        if name in dispatcher.kernels:
+            kernels[path] = dispatcher.kernels[name]
+            summary = (inspect.getdoc(kernels[path]) or "").partition("\n")[0]
+            routes[path] = Route(method, dispatcher.roles(name), KernelRoute(name, engine, bodies), summary)
     return routes

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
@@ -17,49 +17,58 @@ from starlette.types import Receive, Scope, Send
 from ...config.settings import Settings
 from ..cost.timing import server_timing
 from ..errors import KernelyardError, Refusal, StateError, suggest
-from ..messages.http import checked_id
+from ..messages.identity import Identity, checked_id
 from ..messages.task import Task
+from ..rounds.coordinator import Coordinator
 from ..rounds.dispatcher import Dispatcher
-from ..rounds.job import Job
+from ..rounds.observer import Observe
+from ..state.store import StateStore
+from ..state.tokens import Tokens
 from ..tensors.model import Array, Model
 from ..tensors.spec import globs
+from .authentication import Authenticator, claimed_id
 from .bodies import Bodies
 from .engine import Engine
-from .identity import Authenticator, Identity, claimed_id
-from .metrics import Metrics
 from .replies import Call, refusal_response
-from .routes import routes_of
-from .tokens import Tokens, state_dir_of
+from .routes import Metrics, routes_of
 
 logger = logging.getLogger("kernelyard")
 
 
 class Service:
-    """A job over HTTP. It starts when it is entered, at its lifespan's start-up or at its first request."""
+    """A job over HTTP. It starts when it is entered, at its lifespan's start-up or at its first request.
+
+    Its first model is `model`, or else the container's. `buffers` holds globs for tensors that skip the
+    optimizer, and `observers` hear of its events besides those that the settings choose.
+    """
 
     def __init__(
         self,
         model: Model | None = None,
         buffers: Iterable[str] = (),
+        observers: Sequence[Observe] = (),
         *,
         settings: Settings,
+        store: StateStore,
         first_model: Callable[[], Model],
         task: Callable[[], Task],
-        jobs: Callable[..., Job],
-        dispatchers: Callable[[Job], Dispatcher],
+        coordinators: Callable[..., Coordinator],
+        dispatchers: Callable[[Coordinator], Dispatcher],
         authenticator: Authenticator,
         tokens: Tokens,
+        metrics: Metrics,
     ) -> None:
-        folder, buffers = (
-            state_dir_of(settings),
-            globs(buffers) + globs(task().buffers if settings.job.task else ()),
-        )
-        self.job = jobs(first_model() if model is None else model, state_dir=folder, buffers=buffers)
-        self.tokens, self.tables, self._authenticator = tokens, self.job.tables, authenticator
-        self._engine, self._metrics = Engine(dispatchers(self.job)), Metrics(self.job)
-        self._routes = routes_of(
-            self._engine, Bodies(self._engine, folder, settings.server.stall), self._metrics
-        )
+        folder = store.folder
+        buffers = globs(buffers) + globs(task().buffers if settings.job.task else ())
+        model = first_model() if model is None else model
+        coordinator = coordinators(model, store, buffers=buffers, more_observers=[metrics, *observers])
+        self.tokens = tokens
+        self.tables = coordinator.tables
+        self.ledger = coordinator.ledger
+        self._authenticator = authenticator
+        self._metrics = metrics
+        self._engine = Engine(dispatchers(coordinator))
+        self._routes = routes_of(self._engine, Bodies(self._engine, folder, settings.server.stall), metrics)
 
     def __enter__(self) -> Self:
         self._engine.start()
@@ -69,16 +78,16 @@ class Service:
         self.close()
 
     def close(self) -> None:
-        """Finish the work under way and release the state folder. It can't be started again."""
+        """Finishes the work under way and releases the state store. It can't be started again."""
         self._engine.close()
 
     def drain(self) -> None:
-        """End the long polls, so that a server that is stopping needn't wait for them."""
+        """Ends the long polls, so that a server that is stopping needn't wait for them."""
         self._engine.drain()
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """For a host's `lifespan=`."""
+        """Starts and closes the service with its host. Pass it as the host's `lifespan`."""
         await asyncio.to_thread(self._engine.start)
         try:
             yield
@@ -88,26 +97,25 @@ class Service:
     @property
     def model(self) -> dict[str, Array]:
         """The last commit."""
-        return dict(self._opened().commit.model)
+        return dict(self._engine.job.commit.model)
 
     def status(self) -> dict[str, Any]:
-        return self._opened().status()
+        """Returns what `/v1/status` does."""
+        return self._engine.job.status()
 
     def pause(self, reason: str = "paused by the host") -> None:
-        self._opened().pause(reason)
+        """Lets nothing start or commit until `resume`. Updates that are under way still count."""
+        self._engine.change(lambda job: job.pause(reason))
 
     def resume(self) -> None:
-        self._opened().resume()
-
-    def _opened(self) -> Job:
-        if not self._engine.has_started:
-            self._engine.start()
-        return self.job
+        self._engine.change(lambda job: job.resume())
+        self._engine.advance()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await Router(lifespan=self.lifespan)(scope, receive, send)
-        start, costs = time.perf_counter(), dict[str, float]()
+        start = time.perf_counter()
+        costs: dict[str, float] = {}
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         try:
             response = await self._respond(Request(scope, receive), path, costs)
@@ -116,13 +124,12 @@ class Service:
             _release(refusal)
         except Exception as error:
             logger.error("%r failed: %s", path, error, exc_info=not isinstance(error, KernelyardError))
-            passing = isinstance(error, StateError)
-            reason = "the server's log says why"
-            response = refusal_response(Refusal("unavailable" if passing else "failed", reason))
+            code = "unavailable" if isinstance(error, StateError) else "failed"
+            response = refusal_response(Refusal(code, "the server's log says why"))
             _release(error)
         seconds = time.perf_counter() - start
-        response.headers["Server-Timing"] = server_timing(costs, self.job.ledger, total=seconds)
-        self._metrics.observe(path if path in self._routes else "other", response.status_code, seconds)
+        response.headers["Server-Timing"] = server_timing(costs, self.ledger, total=seconds)
+        self._metrics.count_request(path if path in self._routes else "other", response.status_code, seconds)
         return await response(scope, receive, send)
 
     async def _respond(self, request: Request, path: str, costs: dict[str, float]) -> Response:
@@ -139,9 +146,8 @@ class Service:
                 await self._engine.run(self._engine.start)
             except StateError as error:
                 logger.error("the service can't start: %s", error)
-                raise Refusal(
-                    "unavailable", str(error) if route.roles else "the job can't be opened"
-                ) from None
+                reason = str(error) if route.roles else "the job can't be opened"
+                raise Refusal("unavailable", reason) from None
         return await route.handle(Call(request, identity, costs))
 
     async def _identify(self, request: Request) -> Identity:
@@ -149,13 +155,13 @@ class Service:
         direct = inspect.iscoroutinefunction(authenticate)
         try:
             verdict: Any = authenticate(request) if direct else await self._engine.run(authenticate, request)
-            verdict = await verdict if inspect.isawaitable(verdict) else verdict
+            if inspect.isawaitable(verdict):
+                verdict = await verdict
         except HTTPException as error:
             if error.status_code not in (401, 403):
                 raise
-            raise Refusal(
-                "unauthorized" if error.status_code == 401 else "forbidden", str(error.detail)
-            ) from None
+            code = "unauthorized" if error.status_code == 401 else "forbidden"
+            raise Refusal(code, str(error.detail)) from None
         if not verdict:
             raise Refusal("unauthorized", "the request has no valid token or other credentials")
         identity = verdict if isinstance(verdict, Identity) else Identity(verdict)
@@ -165,6 +171,7 @@ class Service:
 
 
 def _release(error: BaseException | None) -> None:
-    """Its frames hold the upload, in a cycle with a future, and would keep it until the next collection."""
+    """Drops the tracebacks, whose frames would keep an upload alive until the next garbage collection."""
     while error:
-        error.__traceback__, error = None, error.__context__
+        error.__traceback__ = None
+        error = error.__context__

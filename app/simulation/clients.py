@@ -19,10 +19,13 @@ class SimulatedClient:
     state: dict[str, Array]
 
     def __call__(self, model: dict[str, Array], plan: Plan) -> Update:
-        count, simulation = self.settings.population, self.settings.simulation
+        count = self.settings.population
+        simulation = self.settings.simulation
         train = trainer(self.task, self.index, count, self.settings.job.seed, self.state)
         if self.index < count - simulation.poisoners:
             return train(model, plan)
-        flat = Flat.of_floats(writable_copy(model))
-        honest = as_model((update := train(model, plan)).model)
-        return replace(update, model=honest | flat.moved(simulation.poison * flat.change(honest)))
+        floats = Flat.of_floats(writable_copy(model))
+        update = train(model, plan)
+        honest = as_model(update.model)
+        poisoned = floats.moved(simulation.poison * floats.change(honest), honest)
+        return replace(update, model=dict(poisoned))

@@ -38,11 +38,15 @@ class Digits(Task):
         mine = _shares(share.count, self.options.alpha, share.seed)[share.index]
         if not len(mine):
             return Update(model, weight=0, step_size=0)
-        rate, batch = plan.get("learning_rate", 0.2), min(len(mine), plan.get("batch_size", 32))
-        network, first = _network(model, rate, batch), writable_copy(model)
-        epochs, epoch_step = plan.get("epochs", 3), rate * math.ceil(len(mine) / batch)
+        rate = plan.get("learning_rate", 0.2)
+        batch = min(len(mine), plan.get("batch_size", 32))
+        epochs = plan.get("epochs", 3)
+        epoch_step = rate * math.ceil(len(mine) / batch)
+        network = _network(model, rate, batch)
+        first = writable_copy(model)
         for _ in range(epochs):
-            order, seen = share.rng.permutation(mine), network.t_
+            order = share.rng.permutation(mine)
+            seen = network.t_
             if network.partial_fit(images[order], labels[order]).t_ == seen:
                 raise KeyboardInterrupt  # scikit-learn swallowed it
             for name, array in model.items():  # it has no hook for gradients, so these come once an epoch
@@ -78,7 +82,7 @@ def _shares(clients: int, alpha: float, seed: int) -> list[Array]:
 
 
 def _network(model: dict[str, Array], rate: float = 1e-3, batch: int = 1) -> Any:
-    """A classifier that reads and trains the model's own arrays."""
+    """Returns a classifier that reads and trains the model's own arrays."""
     from sklearn.neural_network import MLPClassifier
 
     hidden = len(model["hidden.bias"])

@@ -2,73 +2,102 @@
 
 from collections import defaultdict, deque
 from collections.abc import Container
-from pathlib import Path
 
-from ..files import as_state_error, sync_folder, write_file
-from ..tensors.files import read_model
-from ..tensors.model import Array, as_model
-from ..tensors.wire import encode
+from ..client.memory import Memory
+from ..errors import StateError, TensorError
+from ..state.store import StateStore
+from ..tensors.model import Array, as_model, writable_copy
+from ..tensors.wire import decode, encode
 
-Memory = dict[str, Array]
+Arrays = dict[str, Array]
 Owner = tuple[str, str]
+"""A client, and the name of a part of its memory."""
+
+_GROUP = "clients"
 
 
 class Memories:
-    """Each client's, by part. Those in use are stored before each commit, so that a job resumes exactly."""
+    """Holds every client's memory. Those in use are stored before each commit, so a job resumes exactly."""
 
-    def __init__(self, folder: Path, iteration: int, keep: int = 1) -> None:
-        self._folder, self._kept, self._lent = folder, dict[Owner, Memory](), dict[Owner, Memory]()
+    def __init__(self, store: StateStore) -> None:
+        self._store = store
+        self._kept: dict[Owner, Arrays] = {}
+        self._lent: dict[Owner, Arrays] = {}
         self._saved_at: dict[Owner, int] = {}
-        with as_state_error(f"read the clients' state in {folder}"):
-            files = self._files()
-            for number, path in files:
-                if number > iteration:  # its commit never came
-                    path.unlink()
-                else:
-                    self._keep(_nested(read_model(path)), number)
-        self._needed = deque([{number for number, _ in files}], keep)
-        """The files of each commit that is kept."""
+        self._needed: deque[set[int]] = deque(maxlen=store.job.keep)
+        """For each commit that is kept, the iterations whose documents it needs."""
 
-    def lend(self, client: str, part: str) -> Memory:
+    def open(self, iteration: int) -> None:
+        documents = self._documents()
+        for number, name in documents:
+            if number > iteration:  # its commit never came
+                self._store.delete(name)
+            else:
+                self._keep(_nested(self._read(name)), number)
+        self._needed.append({number for number, _ in documents})
+
+    def lend(self, client: str, part: str) -> Arrays:
         return self._lent.setdefault((client, part), self._kept.get((client, part), {}))
 
     def save(self, iteration: int) -> None:
-        if used := self._used():
-            needed = {iteration}.union(*self._needed)
-            with as_state_error(f"write the clients' state to {self._folder}"):
-                self._folder.mkdir(exist_ok=True)
-                write_file(self._folder / f"{iteration:06}.safetensors", encode(_flat(used)))
-                sync_folder(self._folder)
-                for path in (path for number, path in self._files() if number not in needed):
-                    path.unlink()
+        used = self._used()
+        if not used:
+            return
+        self._store.put(f"{_GROUP}/{iteration:06}.safetensors", encode(_flat(used)))
+        needed = {iteration}.union(*self._needed)
+        for number, name in self._documents():
+            if number not in needed:
+                self._store.delete(name)
 
     def committed(self, iteration: int, busy: Container[str]) -> None:
-        """Take back what was lent, except from those who are `busy` with a turn."""
+        """Takes back what was lent, except from those who are `busy` with a turn."""
         self._keep(self._used(), iteration)
         self._needed.append(set(self._saved_at.values()))
         self._lent = {owner: memory for owner, memory in self._lent.items() if owner[0] in busy}
 
-    def _used(self) -> dict[Owner, Memory]:
+    def _used(self) -> dict[Owner, Arrays]:
         return {owner: memory for owner, memory in self._lent.items() if memory or owner in self._kept}
 
-    def _keep(self, memories: dict[Owner, Memory], iteration: int) -> None:
+    def _keep(self, memories: dict[Owner, Arrays], iteration: int) -> None:
         self._kept |= memories
         self._saved_at |= dict.fromkeys(memories, iteration)
 
-    def _files(self) -> list[tuple[int, Path]]:
-        return sorted((int(path.stem), path) for path in self._folder.glob("[0-9]*.safetensors"))
+    def _documents(self) -> list[tuple[int, str]]:
+        stems = {
+            name: name.removeprefix(f"{_GROUP}/").removesuffix(".safetensors")
+            for name in self._store.names(_GROUP)
+        }
+        return sorted((int(stem), name) for name, stem in stems.items() if stem.isdecimal())
+
+    def _read(self, name: str) -> Arrays:
+        try:
+            return writable_copy(decode(self._store.get(name) or b""))
+        except TensorError as error:
+            raise StateError(f"{name} in {self._store} is damaged: {error}") from None
 
 
-def _flat(memories: dict[Owner, Memory]) -> Memory:
-    """As `client/part/name`. The bare `client/part` is there too, so that an emptied memory stays empty."""
+class LentMemory(Memory):
+    """One simulated client's memory."""
+
+    def __init__(self, memories: Memories, client: str) -> None:
+        super().__init__()
+        self._memories = memories
+        self._client = client
+
+    def part(self, name: str) -> Arrays:
+        return self._memories.lend(self._client, name.replace("/", "."))
+
+
+def _flat(memories: dict[Owner, Arrays]) -> Arrays:
+    """Names each array `client/part/name`. A bare `client/part` keeps an emptied memory empty."""
     arrays = {
         "/".join((*owner, name)): array for owner in memories for name, array in memories[owner].items()
     }
     return as_model(arrays | dict.fromkeys(map("/".join, memories), ()))
 
 
-def _nested(arrays: Memory) -> dict[Owner, Memory]:
-    memories: dict[Owner, Memory] = defaultdict(dict)
+def _nested(arrays: Arrays) -> dict[Owner, Arrays]:
+    memories: dict[Owner, Arrays] = defaultdict(dict)
     for key, array in arrays.items():
         client, part, *name = key.split("/", 2)
         memories[client, part] |= dict.fromkeys(name, array)

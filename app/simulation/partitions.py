@@ -8,14 +8,15 @@ from ..tensors.model import Array
 
 
 def iid(labels: ArrayLike, clients: int, seed: int) -> list[Array]:
-    """Equal shares, drawn at random."""
+    """Returns equal shares, drawn at random."""
     return np.array_split(np.random.default_rng(seed).permutation(len(_checked(labels, clients))), clients)
 
 
 def dirichlet(labels: ArrayLike, clients: int, alpha: float, seed: int) -> list[Array]:
     """Every class is shared out in proportions drawn from Dirichlet(alpha). A share may be empty."""
     labels = _checked(labels, clients, alpha=alpha)
-    rng, owners = np.random.default_rng(seed), np.empty(len(labels), np.intp)
+    rng = np.random.default_rng(seed)
+    owners = np.empty(len(labels), np.intp)
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))
         ends = np.cumsum(rng.dirichlet(np.full(clients, alpha)))[:-1] * len(members)
@@ -25,7 +26,8 @@ def dirichlet(labels: ArrayLike, clients: int, alpha: float, seed: int) -> list[
 
 def label_shards(labels: ArrayLike, clients: int, shards: int, seed: int) -> list[Array]:
     """The examples are sorted by label and cut up, and each client draws `shards` of the pieces."""
-    labels, rng = _checked(labels, clients, shards=shards), np.random.default_rng(seed)
+    labels = _checked(labels, clients, shards=shards)
+    rng = np.random.default_rng(seed)
     pieces = np.array_split(np.lexsort((rng.random(len(labels)), labels)), clients * shards)
     hands = rng.permutation(len(pieces)).reshape(clients, shards)
     return [np.concatenate([pieces[piece] for piece in hand]) for hand in hands]

@@ -1,56 +1,76 @@
 """The clients of one run: who drops out, who is slow, and what each remembers."""
 
 import random
-from pathlib import Path
+from collections.abc import Callable
 
-from ..client.participant import Participant
+from ..client.participant import Attendee
 from ..errors import UnknownKindError, suggest
+from ..messages.commit import Commit
 from ..messages.task import Task, trainer
-from ..messages.training import Train
 from ..rounds.job import Job
-from ..state.commit import Commit
 from .clients import SimulatedClient
-from .federation import Cohort
-from .memories import Memories
+from .local import WORKER, LocalClients
+from .memories import LentMemory, Memories
 
 
 class Population:
-    def __init__(self, job: Job, task: Task, cohort: Cohort, folder: Path) -> None:
-        self._job, self._task, self._cohort, self._settings = job, task, cohort, job.settings
-        self._indices = {client: index for index, client in enumerate(job.roster)}
-        self._memories = Memories(folder, job.commit.iteration, job.settings.job.keep)
-        self._participants: dict[str, Participant] = {}
-        job.before_commit = self._memories.save
+    """Each client is a share of one task. `participants` and `workers` build their client sides."""
+
+    def __init__(
+        self,
+        job: Job,
+        task: Task,
+        clients: LocalClients,
+        memories: Memories,
+        participants: Callable[..., Attendee],
+        workers: Callable[..., Attendee],
+    ) -> None:
+        self._job = job
+        self._settings = job.settings
+        self._task = task
+        self._clients = clients
+        self._memories = memories
+        self._participants = participants
+        self._workers = workers
+        self._roster = [f"client-{index}" for index in range(job.settings.population)]
+        self._indices = {client: index for index, client in enumerate(self._roster)}
+        self._until_the_commit: dict[str, Attendee] = {}
 
     def iterate(self) -> Commit:
-        commit = self._cohort.iterate(self._participant, self._worker(), self._seconds)
-        self._memories.committed(commit.iteration, busy=self._cohort.turns)
-        self._participants.clear()
+        commit = self._clients.iterate(self._roster, self._participant, self._worker(), self._seconds)
+        self._memories.committed(commit.iteration, busy=self._clients.turns)
+        self._until_the_commit.clear()
         return commit
 
-    def _worker(self) -> Train:
-        state = self._memories.lend("worker", "task")
-        return trainer(self._task, 0, len(self._indices), self._settings.job.seed, state, refine=True)
+    def _worker(self) -> Attendee:
+        state = self._memories.lend(WORKER, "task")
+        return self._workers(
+            trainer(self._task, 0, len(self._roster), self._settings.job.seed, state, refine=True)
+        )
 
-    def _participant(self, client: str) -> Participant | None:
+    def _participant(self, client: str) -> Attendee | None:
         if client not in self._indices:
             raise UnknownKindError(f"the selection chose {client!r}. {suggest(client, self._indices, 3)}")
         if self._drops_out(client):
             return None
+        if client in self._until_the_commit:
+            return self._until_the_commit[client]
         state = self._memories.lend(client, "task")
         train = SimulatedClient(self._task, self._settings, self._indices[client], state)
-        if not (self._job.stages.terms() or self._job.protocol.attempt.masked):
-            return Participant(train)
-        # These must send the same update if the iteration is tried again, so they keep it until the commit.
-        participant = Participant(train, memory=self._memories.lend(client, "stages"))
-        return self._participants.setdefault(client, participant)
+        participant = self._participants(train, memory=LentMemory(self._memories, client))
+        if self._job.round and self._job.round.terms():  # its halves must send the same update on another try
+            self._until_the_commit[client] = participant
+        return participant
 
     def _drops_out(self, client: str) -> bool:
-        if not (dropout := self._settings.simulation.dropout):
+        dropout = self._settings.simulation.dropout
+        if not dropout:
             return False
-        draw = f"{self._settings.job.seed}/{self._job.commit.iteration}/{self._job.failures}/{client}"
-        return random.Random(draw).random() < dropout
+        seed = f"{self._settings.job.seed}/{self._job.commit.iteration}/{self._job.failures}/{client}"
+        return random.Random(seed).random() < dropout
 
     def _seconds(self, client: str) -> float:
-        slow, seconds = self._settings.simulation.slow, self._settings.simulation.slow_seconds
-        return slow and (seconds if self._indices.get(client, 0) < slow else 1)
+        simulation = self._settings.simulation
+        if not simulation.slow:
+            return 0
+        return simulation.slow_seconds if self._indices.get(client, 0) < simulation.slow else 1

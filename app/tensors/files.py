@@ -14,7 +14,7 @@ from .wire import DTYPES
 
 
 def read_specs(path: Path) -> list[TensorSpec]:
-    """Describe a file's tensors from its header alone."""
+    """Describes a file's tensors from its header alone."""
     with opened(path) as file:
         return _specs(file, path)
 
@@ -26,7 +26,8 @@ def read_model(path: Path) -> dict[str, Array]:
 
 
 def _specs(file: Any, path: Path) -> list[TensorSpec]:
-    specs, names = [], file.keys()
+    specs = []
+    names = file.keys()
     for name in names:
         tensor = file.get_slice(name)
         if tensor.get_dtype() not in DTYPES:

@@ -16,12 +16,13 @@ from .spec import FLOATS, INTEGERS, TensorSpec
 Array = NDArray[Any]
 Model = Mapping[str, Array]
 
-_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+_SHAPE = attrgetter("shape")
+_DTYPE = attrgetter("dtype")
 
 
 @dataclass(frozen=True)
 class Quotient:
-    """An array over a number, so that dividing can share a pass with rounding."""
+    """An array that is yet to be divided, so that dividing can share a pass with rounding."""
 
     dividend: Array
     divisor: float
@@ -40,7 +41,8 @@ class Summed(dict[str, Array]):
     Of the `count` updates that were summed together, one carries the sums and the others are empty.
     """
 
-    count, weight = 0, 0.0
+    count = 0
+    weight = 0.0
 
 
 def dtype_of(name: str) -> np.dtype[Any]:
@@ -56,7 +58,7 @@ def name_of(dtype: np.dtype[Any]) -> str:
 
 
 def as_model(tensors: object) -> dict[str, Array]:
-    """View a mapping of names to array-likes as NumPy arrays of supported dtypes."""
+    """Views a mapping of names to array-likes as NumPy arrays of supported dtypes."""
     if not isinstance(tensors, Mapping):
         raise TensorError(f"expected a mapping of names to arrays, not {type(tensors).__name__}")
     model = {}
@@ -77,7 +79,7 @@ def specs_of(model: Model) -> list[TensorSpec]:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An array that starts on a cache line."""
+    """Returns an array that starts on a cache line."""
     raw = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
     return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
@@ -95,12 +97,13 @@ class Shapes:
     """The names, shapes and dtypes that every version of a model has."""
 
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self._specs = specs
         self._names = [spec.name for spec in specs]
         self._shapes = [spec.shape for spec in specs]
         self._dtypes = [dtype_of(spec.dtype) for spec in specs]
 
     def arrays(self, update: Model) -> list[Array]:
-        """The update's arrays in the order of the specs, or a `TensorError` that names the misfit."""
+        """Returns the update's arrays in the order of the specs. A `TensorError` names any misfit."""
         # Whole-list comparisons keep the cost per tensor far below that of a Python loop.
         if isinstance(update, dict) and len(update) == len(self._names):
             arrays: list[Any] = list(map(update.get, self._names))
@@ -110,29 +113,34 @@ class Shapes:
                 and list(map(_DTYPE, arrays)) == self._dtypes
             ):
                 return arrays
-        return self._one_by_one(as_model(update))
+        model = as_model(update)
+        self.check(specs_of(model))
+        return [model[name] for name in self._names]
 
     def checked(
         self, model: Model, finite: Callable[[Array], object] = lambda array: np.isfinite(array).all()
     ) -> dict[str, Array]:
-        """The model as arrays, or a `TensorError` if it doesn't fit or is not finite."""
-        self.arrays(model := as_model(model))
+        """Returns the model as arrays. Raises a `TensorError` if it doesn't fit or is not finite."""
+        model = as_model(model)
+        self.arrays(model)
         for name, array in model.items():
             if not finite(array):
                 raise TensorError(f"tensor {name!r} holds a value that is not finite")
         return model
 
-    def _one_by_one(self, update: Model) -> list[Array]:
-        missing = [name for name in self._names if name not in update]
-        for name in update.keys() - self._names:
-            hint = suggest(name, missing or self._names, most=5)
+    def check(self, specs: Sequence[TensorSpec]) -> None:
+        """Raises a `TensorError` that names the first of these specs that doesn't fit."""
+        given = {spec.name: spec for spec in specs}
+        missing = [name for name in self._names if name not in given]
+        for name in given.keys() - self._names:
+            hint = suggest(name, missing or self._names, 5)
             raise TensorError(f"the model has no tensor {name!r:.200}. {hint}")
         if missing:
             more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise TensorError(f"tensor {missing[0]!r} is missing{more}")
-        for name, shape, dtype in zip(self._names, self._shapes, self._dtypes, strict=True):
-            if update[name].shape != shape:
-                raise TensorError(f"tensor {name!r} has shape {update[name].shape}, not {shape}")
-            if update[name].dtype != dtype:
-                raise TensorError(f"tensor {name!r} is {update[name].dtype}, not {dtype}")
-        return [update[name] for name in self._names]
+        for wanted in self._specs:
+            spec = given[wanted.name]
+            if spec.shape != wanted.shape:
+                raise TensorError(f"tensor {spec.name!r} has shape {spec.shape}, not {wanted.shape}")
+            if spec.dtype != wanted.dtype:
+                raise TensorError(f"tensor {spec.name!r} is {spec.dtype}, not {wanted.dtype}")

@@ -42,7 +42,7 @@ class TensorSpec:
 
 
 def role_of(name: str, buffers: Iterable[str] = ()) -> Role:
-    """Running statistics, as PyTorch and Keras name them, and matches of the globs are buffers."""
+    """A tensor is a buffer if it matches a glob, or is named as PyTorch and Keras name their statistics."""
     statistic = name.partition(":")[0].endswith(_RUNNING_STATISTICS)
     return "buffer" if statistic or any(matches(name, glob) for glob in buffers) else "parameter"
 

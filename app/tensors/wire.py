@@ -41,7 +41,7 @@ _HEADER = TypeAdapter(dict[str, _Tensor])
 
 
 def encode(model: Model) -> list[memoryview]:
-    """The file, in pieces of at most 1 MiB. The same tensors give the same bytes in any order."""
+    """Returns the file in pieces of at most 1 MiB. The same tensors give the same bytes in any order."""
     ordered = dict(sorted(model.items(), key=lambda item: (-item[1].itemsize, item[0])))
     parts = [
         memoryview(header_of(specs_of(ordered))),
@@ -55,35 +55,40 @@ def encode(model: Model) -> list[memoryview]:
 
 
 def header_of(specs: Iterable[TensorSpec]) -> bytes:
-    """The start of a file whose tensors follow in this order."""
-    header, offset = {}, 0
+    """Returns the start of a file whose tensors follow in this order."""
+    header = {}
+    offset = 0
     for spec in specs:
-        span = offset, (offset := offset + spec.size * dtype_of(spec.dtype).itemsize)
-        header[spec.name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": span}
+        end = offset + spec.size * dtype_of(spec.dtype).itemsize
+        header[spec.name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": (offset, end)}
+        offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
 def size_limit(model: Model) -> int:
-    """More bytes than any honest encoding of these tensors takes."""
+    """Returns more bytes than any honest encoding of these tensors takes."""
     return 65536 + sum(array.nbytes + 6 * len(name) + 256 for name, array in model.items())
 
 
 def decode(data: Any) -> dict[str, Array]:
-    """Views into a buffer that holds a whole file."""
+    """Returns views into a buffer that holds a whole file. Raises a `TensorError` if it is malformed."""
     raw = np.frombuffer(data, np.uint8)
     start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
     if start > min(len(raw), 100_000_000):
         raise _malformed("its header is cut short or too long")
-    body, model, reached = raw[start:], {}, 0
-    for name, tensor in sorted(
-        _header(raw[8:start].tobytes()).items(), key=lambda item: item[1]["data_offsets"]
-    ):
+    header = _header(raw[8:start].tobytes())
+    body = raw[start:]
+    model = {}
+    reached = 0
+    for name, tensor in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         if tensor["dtype"] not in DTYPES:
             raise TensorError(f"tensor {name!r:.200} is {tensor['dtype']!r:.20}, which is not supported")
-        dtype, shape = dtype_of(DTYPES[tensor["dtype"]]), tensor["shape"]
-        span = reached, (reached := reached + math.prod(shape) * dtype.itemsize)
+        dtype = dtype_of(DTYPES[tensor["dtype"]])
+        shape = tensor["shape"]
+        span = reached, reached + math.prod(shape) * dtype.itemsize
+        reached = span[1]
         if span != tensor["data_offsets"] or math.prod(filter(None, shape)) >= 2**48:
             raise _malformed(f"the offsets of tensor {name!r:.200} don't fit its shape")
         if reached > len(body):

@@ -5,32 +5,53 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...containers.container import Container
-from ..client.participant import Participant
+from ..client.participant import Attendee
+from ..messages.commit import Commit
+from ..messages.identity import Identity, Role
 from ..messages.requests import Request
 from ..messages.training import Train, Update
 from ..rounds.hooks import FakeClock
-from ..simulation.federation import Cohort
-from ..state.commit import Commit
+from ..rounds.job import Job
+from ..simulation.local import LocalClients
+from ..state.folder import FolderStore
+from ..state.memory import MemoryStateStore
 from ..tensors.model import Model
 
 
 class Federation:
-    """The container's real job and round kernels, on a fake clock. Only a `state_dir` is written to."""
+    """The container's real job, round kernels and client halves, on a fake clock.
 
-    def __init__(self, container: Container, model: Model, state_dir: Path | None = None) -> None:
+    It writes no file unless it is given a `state_dir`. Observers have heard of all that a call led to
+    by the time that it returns.
+    """
+
+    def __init__(
+        self, container: Container, model: Model | None = None, state_dir: Path | None = None
+    ) -> None:
         clock = container.clock()
         self.clock = clock if isinstance(clock, FakeClock) else FakeClock()
-        self.job = container.job(model, state_dir=state_dir, clock=self.clock)
-        self._dispatcher = container.dispatcher(self.job)
-        self._cohort, self._participants = Cohort(self._dispatcher, self.clock), dict[str, Participant]()
+        self.store = container.state_store(state_dir=state_dir)
+        if state_dir is None and isinstance(self.store, FolderStore):
+            self.store = MemoryStateStore(self.store.job)
+        model = container.first_model() if model is None else model
+        self.coordinator = container.coordinator(model, self.store, clock=self.clock, simulated=True)
+        self.ledger = self.coordinator.ledger
+        self._container = container
+        self.dispatcher = container.dispatcher(self.coordinator)
+        self._local = LocalClients(self.dispatcher, self.clock)
+        self._participants: dict[str, Attendee] = {}
         self._clients: Mapping[str, Any] = {}
 
     def __enter__(self) -> Self:
-        self.job.__enter__()
+        self.coordinator.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.job.__exit__()
+        self.coordinator.__exit__()
+
+    @property
+    def job(self) -> Job:
+        return self.coordinator.job
 
     @property
     def model(self) -> Model:
@@ -38,23 +59,38 @@ class Federation:
         return self.job.commit.model
 
     def iterate(self, clients: Mapping[str, Train | Update | None], worker: Train | None = None) -> Commit:
-        """Run an iteration. Each client is a training function, a ready update, or None to stay silent."""
+        """Runs an iteration. Each client is a training function, a ready update, or None to stay silent."""
+        self._clients = clients
+        try:
+            attendee = self._container.worker(worker) if worker else None
+            return self._local.iterate(list(clients), self._participant, attendee)
+        finally:
+            self.coordinator.announcer.wait()
 
-        def participant(name: str) -> Participant | None:
-            def train(model: Any, plan: Any) -> Any:
-                client = self._clients[name]
-                return client if isinstance(client, Update) else client(model, plan)
-
-            return self._participants.setdefault(name, Participant(train)) if clients.get(name) else None
-
-        self.job.roster, self._clients = list(clients), clients
-        return self._cohort.iterate(participant, worker)
-
-    def call(self, client: str, request: Request) -> Any:
-        """Send one request, as the transport would. A refusal is raised."""
-        return self._dispatcher.call(client, request)
+    def call(self, client: str, request: Request, role: Role = "client") -> Any:
+        """Sends one request, with HTTP's roles and limits. Returns the reply or raises the refusal."""
+        try:
+            return self.dispatcher.call(Identity(client, role), request)
+        finally:
+            self.coordinator.announcer.wait()
 
     def wait(self, seconds: float) -> None:
-        """Let time pass, and with it any deadline."""
+        """Lets time pass, and with it any deadline."""
         self.clock.advance(seconds)
-        self.job.advance()
+        self.coordinator.advance()
+        self.coordinator.announcer.wait()
+
+    def restart(self, client: str) -> None:
+        """Makes a client forget all that it remembers, as if its process had been replaced."""
+        self._participants.pop(client, None)
+
+    def _participant(self, name: str) -> Attendee | None:
+        def train(model: Any, plan: Any) -> Any:
+            client = self._clients[name]
+            return client if isinstance(client, Update) else client(model, plan)
+
+        if not self._clients.get(name):
+            return None
+        if name not in self._participants:
+            self._participants[name] = self._container.participant(train)
+        return self._participants[name]

@@ -21,13 +21,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def ky_settings(request: pytest.FixtureRequest) -> "Settings":
-    """From the `kernelyard` marker: files beside the test, then sections. The environment is ignored."""
+    """The settings of the `kernelyard` marker: its files, then its sections. The environment is ignored."""
     import json
 
     from ...containers.container import load_settings
 
     marker = request.node.get_closest_marker("kernelyard") or pytest.mark.kernelyard
-    files = [path if (path := request.path.parent / name).is_file() else name for name in marker.args]
+    beside = {name: request.path.parent / name for name in marker.args}
+    files = [path if path.is_file() else name for name, path in beside.items()]
     sections = [f"{name}={json.dumps(value, default=str)}" for name, value in marker.kwargs.items()]
     return load_settings(*files, set=sections, environ={})
 
@@ -50,7 +51,8 @@ def ky_override(ky_container: "Container") -> Iterator[Callable[..., object]]:
 @pytest.fixture
 def ky_clock(ky_override: Callable[..., object]) -> "testing.FakeClock":
     """A fake clock, which `ky_container` uses."""
-    ky_override(clock=(clock := testing.FakeClock()))
+    clock = testing.FakeClock()
+    ky_override(clock=clock)
     return clock
 
 

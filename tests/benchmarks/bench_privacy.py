@@ -9,7 +9,7 @@ from models import SHAPES, model
 
 
 def mask():
-    from kernelyard.app.privacy.primitives import apply_masks
+    from kernelyard.app.algorithms.secure.primitives import apply_masks
 
     vector = np.zeros(sum(array.size for array in model("large").values()), np.uint64)
     return median_time(lambda: apply_masks(vector, [(bytes(32), True)]))
@@ -27,27 +27,27 @@ def flower_mask():
 
 def seconds_a_client(protocol, clients):
     import kernelyard as ky
-    from kernelyard.app.client.participant import Participant
-    from kernelyard.app.rounds.hooks import FakeClock
-    from kernelyard.app.simulation.federation import Cohort
+    from kernelyard.app.simulation.local import LocalClients
+    from kernelyard.app.testing import Federation
 
-    class Leaver(Participant):
+    class Leaver:
+        def __init__(self, participant):
+            self.participant = participant
+
         def turn(self, assignment):
-            steps, reply = super().turn(assignment), None
+            steps, reply = self.participant.turn(assignment), None
             while getattr(request := steps.send(reply), "kernel", None) != "update_model":
                 reply = yield request
 
     def participant(name):
-        return (Participant if int(name) % 10 else Leaver)(lambda model, plan: ky.Update(model))
+        honest = container.participant(lambda model, plan: ky.Update(model))
+        return honest if int(name) % 10 else Leaver(honest)
 
-    container, clock = (
-        ky.build_container(ky.Settings(protocol=protocol, rounds={"clients": clients})),
-        FakeClock(),
-    )
-    with container.job(model("small"), roster=list(map(str, range(clients))), clock=clock) as job:
-        cohort = Cohort(container.dispatcher(job), clock)
+    container = ky.build_container(ky.Settings(protocol=protocol, rounds={"clients": clients}))
+    with Federation(container, model("small")) as federation:
+        local, roster = LocalClients(federation.dispatcher, federation.clock), list(map(str, range(clients)))
         for _ in range(2 if clients < 100 or protocol != "secure" else 1):  # a short one needs a warm-up
-            start, commit = time.perf_counter(), cohort.iterate(participant, None)
+            start, commit = time.perf_counter(), local.iterate(roster, participant, None)
         assert (commit.record.attempts, len(commit.record.clients)) == (1, 0.9 * clients)
         return (time.perf_counter() - start) / clients
 

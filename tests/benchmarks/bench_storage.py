@@ -12,13 +12,18 @@ from models import model
 def checkpoints(size):
     """Seconds to store a commit, to write and sync the same bytes plainly, to resume, and to read them."""
     import kernelyard as ky
-    from kernelyard.app.state.commit import Published, Record
+    from kernelyard.app.state.archive import Archive
+    from kernelyard.app.tensors.source import Published
 
     container, tensors, numbers = ky.build_container(), model(size), iter(range(10**6))
-    with tempfile.TemporaryDirectory(dir=Path.cwd()) as name, container.store(folder := Path(name)) as store:
+    with (
+        tempfile.TemporaryDirectory(dir=Path.cwd()) as name,
+        (store := container.state_store(state_dir=(folder := Path(name)))).owned(),
+    ):
+        archive = Archive(store, container.checked())
 
         def save():
-            store.save(ky.Commit(Published(tensors), Record(iteration=next(numbers), time=0)), {})
+            archive.save(ky.Commit(Published(tensors), ky.Record(iteration=next(numbers), time=0)), {})
 
         def write():
             with (folder / f"plain-{next(numbers) % 3}").open("wb") as file:
@@ -26,7 +31,12 @@ def checkpoints(size):
                 file.flush()
                 os.fsync(file.fileno())
 
-        works = save, write, lambda: store.resume(tensors), lambda: np.fromfile(folder / "plain-0", np.uint8)
+        works = (
+            save,
+            write,
+            lambda: archive.resume(tensors),
+            lambda: np.fromfile(folder / "plain-0", np.uint8),
+        )
         return list(map(median_time, works))
 
 

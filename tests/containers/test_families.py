@@ -7,9 +7,7 @@ from dependency_injector import containers, providers
 import kernelyard as ky
 from kernelyard.app.kernels.aggregation.median import Median
 from kernelyard.app.testing import override
-from kernelyard.containers.entry import Entry
 from kernelyard.containers.family import families_of
-from kernelyard.containers.registering import also_decorator
 
 FLOAT = ky.TensorSpec(dtype="float32", shape=(3,))
 
@@ -112,21 +110,6 @@ def test_the_decorator_needs_a_key_which_may_be_a_class(ky_container):
     family = ky.Family()
     family.register(int)(list)
     assert family(int) == []
-
-
-def test_a_subclass_adds_a_keyword_that_is_copied_and_undone_with_the_entry():
-    class Paired(ky.Family):
-        @also_decorator
-        def register(self, key, creator, *, client=None, replace=False):
-            self._register(key, Entry(creator, extras={"client": client}), replace)
-
-    family = Paired({"sign": list})
-    undo = family.checkpoint()
-    family.register("sign", client=set, replace=True)(dict)
-    copied = copy.deepcopy(family)
-    undo()
-    assert copied.entries("sign")[0].extras == {"client": set}
-    assert family.entries("sign")[0].extras == {"client": None}
 
 
 def test_registrations_belong_to_one_container(ky_container):

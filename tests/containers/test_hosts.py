@@ -1,12 +1,18 @@
 import copy
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
+import numpy as np
 import pytest
 from dependency_injector import containers, providers
+from dependency_injector.wiring import Provide, inject
+from fastapi import Depends, FastAPI
+from fastapi.testclient import TestClient
 
 import kernelyard as ky
-from kernelyard.app.testing import override
+from kernelyard.app.cli.explain import treatments
+from kernelyard.app.testing import Federation, override
 
 FLOAT = ky.TensorSpec("float32")
 runs = []
@@ -53,8 +59,8 @@ def test_inherited_providers_use_what_a_subclass_declares_again():
         clock = providers.Callable(lambda hour, this: lambda: (hour, this), hour, this)
 
     host = Host(hour=7200)
-    assert host.job({"w": [1.0]}).clock() == (7200, host)
-    assert ky.Container().job({"w": [1.0]}).clock() > 0
+    assert host.coordinator({"w": [1.0]}, host.state_store(state_dir="unused")).clock() == (7200, host)
+    assert ky.Container().coordinator({"w": [1.0]}, host.state_store(state_dir="unused")).clock() > 0
 
 
 def test_concurrent_first_callers_load_a_plugin_once():
@@ -176,3 +182,46 @@ def test_a_users_mypy_sees_products_and_typos(root, tmp_path, write, shell):
         assert expected in output.stdout
     places = {line.partition(": error:")[0] for line in output.stdout.splitlines() if ": error:" in line}
     assert places == {"user.py:9", "user.py:10", "user.py:18"}
+
+
+class Hosting(containers.DeclarativeContainer):
+    fl = providers.Container(ky.Container, settings=ky.Settings(state="memory", server={"auth": "none"}))
+    service = providers.ThreadSafeSingleton(fl.service)
+    ledger = service.provided.ledger
+
+
+def test_a_hosts_routes_are_given_the_running_service_and_its_ledger():
+    host, api = Hosting(), FastAPI()
+
+    @api.get("/requests")
+    @inject
+    def requests(
+        service: Annotated[ky.Service, Depends(Provide[Hosting.service])],
+        ledger: Annotated[ky.Ledger, Depends(Provide[Hosting.ledger])],
+    ):
+        return service.status()["selected"], ledger.by_kernel()["start_job"]["requests"]
+
+    host.wire(modules=[__name__])
+    api.mount("/fl", host.service())
+    with host.service(), TestClient(api) as http:
+        http.post("/fl/v1/start_job")
+        assert [http.get("/requests").json() for _ in range(2)] == [[1, 1]] * 2
+    host.unwire()
+
+
+def test_an_overridden_first_model_is_used_everywhere(build, ky_federation, ky_container, tmp_path):
+    model = {name: array * 0 + 7 for name, array in ky_container.first_model().items()}
+    container = build(state="memory", job={"task": "digits", "model": tmp_path / "absent"})
+    for each in container, ky_container:
+        each.first_model.override(providers.Callable(lambda: model))
+    with container.service() as service:
+        used = service.model, container.simulation().first_model, ky_federation().model
+    assert [first["hidden.bias"][0] for first in used] == [7, 7, 7]
+    assert len(treatments(container)) == len(model)
+
+
+def test_a_fake_device_serves_the_dense_kernels_too(build):
+    container = build(device="cuda:7", optimizer="adam", rounds={"clients": 1})
+    container.ps_cache.override(ky.build_container().ps_cache())
+    with Federation(container, {"w": np.zeros(1)}) as federation:
+        assert federation.iterate({"a": ky.Update({"w": np.ones(1)})}).model["w"] == pytest.approx(1e-3)

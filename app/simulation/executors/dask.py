@@ -58,7 +58,8 @@ class Dask(Executor):
         from distributed import Client
 
         refuse_changes(_attributes(task), self._as_built)
-        self._blueprint, options = blueprints(), self.options
+        options = self.options
+        self._blueprint = blueprints()
         self._blueprint.container()  # an error is quicker and clearer here than on a worker
         self._models: dict[int, Any] = {}
         with ExitStack() as stack:
@@ -79,14 +80,16 @@ class Dask(Executor):
     def start(self, trainings: Sequence[Training], may_sum: bool) -> list[Callable[[], Update]]:
         clients = [cast(SimulatedClient, training.train) for training in trainings]
         models = self._shipped(trainings)
-        count, name = min(len(clients), _PIECES * self._lanes) if may_sum else len(clients), uuid.uuid4().hex
+        count = min(len(clients), _PIECES * self._lanes) if may_sum else len(clients)
+        name = uuid.uuid4().hex
         pieces = []
         for piece in range(count):
             orders = [worker.Order(clients[n], trainings[n].plan) for n in range(piece, len(clients), count)]
             work = partial(worker.train, self._blueprint, orders, may_sum)
             pieces.append(self._client.submit(work, models[piece], key=(f"train-{name}", piece)))
         if may_sum:
-            merge, lanes = partial(worker.merge, self._blueprint), min(count, self._lanes)
+            merge = partial(worker.merge, self._blueprint)
+            lanes = min(count, self._lanes)
             pieces = [
                 self._client.submit(merge, models[0], *pieces[lane::lanes], key=(f"merge-{name}", lane))
                 for lane in range(lanes)
@@ -133,7 +136,7 @@ class Dask(Executor):
 
 
 def _attributes(task: Task) -> dict[str, object]:
-    """Those that a user might set by hand."""
+    """Returns the attributes that a user might set by hand."""
     plain = (int, float, str, Path, list, tuple, dict, BaseModel)
     public = {name: value for name, value in vars(task).items() if name[0] != "_" and name != "tables"}
     shown = {f"task.{name}": repr(value) for name, value in public.items() if isinstance(value, plain)}
@@ -144,12 +147,14 @@ class _Awaited:
     """A batch of updates, fetched when the first is asked for."""
 
     def __init__(self, future: Any) -> None:
-        self._future, self._batch = future, worker.Batch()
+        self._future = future
+        self._batch = worker.Batch()
 
     def update_of(self, client: SimulatedClient) -> Update:
         if self._future:
             try:
-                self._batch, self._future = self._future.result(), None
+                self._batch = self._future.result()
+                self._future = None
             except KernelyardError:
                 raise
             except Exception as error:

@@ -17,7 +17,10 @@ _ADVICE = "Workers build their own container from the settings, so do it in a fu
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Containers don't pickle, and this does. An `outline` says what a container's workers would use."""
+    """The settings and plugins from which a worker rebuilds the container, which can't be pickled.
+
+    The `outline` names the code that workers would use, so that a difference can be found.
+    """
 
     settings: Settings
     outline: Mapping[str, Any]
@@ -25,7 +28,7 @@ class Blueprint:
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def container(self) -> Any:
-        """A new one, or an error if it would differ from the original."""
+        """Returns a new container. Raises a `RegistrationError` if it would differ from the original."""
         try:
             container, outline = self.build(self.settings)
         except SettingsError as error:
@@ -43,18 +46,18 @@ class Executor(Configurable):
     """Clients train in this process, one after another."""
 
     def problems(self, settings: Settings) -> Iterator[str]:
-        """What in the other settings it can't work with."""
+        """Yields a reason for anything else in the settings that it can't work with."""
         return iter(())
 
     def note_built(self, task: Task) -> None:
-        """The task as the container made it, before anyone could change it."""
+        """Is shown the task as the container made it, before anyone could change it."""
 
     def opened(self, blueprints: Callable[[], Blueprint], task: Task) -> AbstractContextManager[object]:
-        """`start` is called within this."""
+        """Returns the context within which `start` is called."""
         return nullcontext()
 
     def start(self, trainings: Sequence[Training], may_sum: bool) -> list[Callable[[], Update]]:
-        """For each training, a function that waits for its update.
+        """Returns, for each training, a function that waits for its update.
 
         With `may_sum`, every update will be counted, so their tensors can come as `Summed`.
         """

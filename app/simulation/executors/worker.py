@@ -6,9 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ...client.participant import finite_metrics
 from ...errors import TensorError
-from ...messages.training import Plan, Training, Update
+from ...messages.training import Plan, Training, Update, finite_metrics
 from ...tensors.model import Array, Model, Summed, read_only
 from ...tensors.wire import decode, encode
 from ..clients import SimulatedClient
@@ -16,6 +15,7 @@ from .executor import Blueprint
 
 if TYPE_CHECKING:
     from ...aggregator.aggregator import Aggregator
+    from ...aggregator.by_kernels import KernelAccumulator
 
 
 class Shipment:
@@ -32,69 +32,79 @@ class Shipment:
 
 
 class Order:
+    """All that a worker needs to know to train one client."""
+
     def __init__(self, client: SimulatedClient, plan: Plan) -> None:
-        self.index, self.state, self.plan = client.index, client.state, plan
+        self.index = client.index
+        self.state = client.state
+        self.plan = plan
 
 
 @dataclass
 class Batch:
-    """By client. Of the updates that are `Summed`, one holds the sums of all."""
+    """Holds updates and states by client. Of the updates that are `Summed`, one holds the sums of all."""
 
     updates: dict[int, Update] = field(default_factory=dict)
     states: dict[int, dict[str, Array]] = field(default_factory=dict)
 
 
 class _Parts(threading.local):
-    """Those of the last run that this thread worked for."""
+    """Keeps the task and the aggregator of the last run that this thread worked for."""
 
     name = ""
     _aggregator: "Aggregator | None"
 
     def of(self, blueprint: Blueprint) -> "_Parts":
         if self.name != blueprint.name:
-            self._container, self._aggregator = blueprint.container(), None
-            self.task, self.name = self._container.task(), blueprint.name
+            self._container = blueprint.container()
+            self._aggregator = None
+            self.task = self._container.task()
+            self.name = blueprint.name
         return self
 
-    def aggregator(self, model: Model) -> "Aggregator":
+    def accumulator(self, model: Model) -> "KernelAccumulator":
         self._aggregator = self._aggregator or self._container.aggregator(model, buffers=self.task.buffers)
-        self._aggregator.discard()
-        return self._aggregator
+        self._aggregator.accumulator.clear()
+        return self._aggregator.accumulator
 
 
 _parts = _Parts()
 
 
 def train(blueprint: Blueprint, orders: list[Order], may_sum: bool, shipment: Shipment) -> Batch:
-    parts, settings, model, batch = _parts.of(blueprint), blueprint.settings, shipment.model(), Batch()
-    aggregator = parts.aggregator(model) if may_sum else None
+    parts = _parts.of(blueprint)
+    settings = blueprint.settings
+    model = shipment.model()
+    batch = Batch()
+    accumulator = parts.accumulator(model) if may_sum else None
     for order in map(deepcopy, orders):  # the arguments stay as they were, in case it runs again
         client = SimulatedClient(parts.task, settings, order.index, order.state)
         update = Training(client, model, order.plan).run()
         update = replace(update, metrics=finite_metrics(update.metrics))
         # One that the job would refuse travels whole, and is refused there.
         with suppress(TensorError, TypeError):
-            if aggregator and update.weight <= settings.rounds.max_weight:
-                aggregator.add(update.model, update.weight)
+            if accumulator and update.weight <= settings.rounds.max_weight:
+                accumulator.add(update.model, update.weight)
                 update = replace(update, model=Summed())
         batch.updates[order.index] = update if isinstance(update.model, Summed) else deepcopy(update)
         batch.states[order.index] = order.state
-    return _with_sums(batch, aggregator) if aggregator else batch
+    return _with_sums(batch, accumulator) if accumulator else batch
 
 
 def merge(blueprint: Blueprint, shipment: Shipment, *batches: Batch) -> Batch:
-    aggregator, merged = _parts.of(blueprint).aggregator(shipment.model()), Batch()
+    accumulator = _parts.of(blueprint).accumulator(shipment.model())
+    merged = Batch()
     for batch in batches:
         merged.states |= batch.states
         for index, update in batch.updates.items():
             if isinstance(update.model, Summed):
-                aggregator.add(update.model, update.weight)
+                accumulator.merge(update.model, update.weight)
                 update = replace(update, model=Summed())
             merged.updates[index] = update
-    return _with_sums(merged, aggregator)
+    return _with_sums(merged, accumulator)
 
 
-def _with_sums(batch: Batch, aggregator: "Aggregator") -> Batch:
+def _with_sums(batch: Batch, accumulator: "KernelAccumulator") -> Batch:
     if summed := [index for index, update in batch.updates.items() if isinstance(update.model, Summed)]:
-        batch.updates[summed[0]] = replace(batch.updates[summed[0]], model=aggregator.sums())
+        batch.updates[summed[0]] = replace(batch.updates[summed[0]], model=accumulator.export())
     return batch

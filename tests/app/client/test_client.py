@@ -92,11 +92,14 @@ def test_a_long_transfer_shows_a_bar_on_a_terminal(monkeypatch):
     assert "8/8 bytes" in screen.getvalue()
 
 
-def test_a_client_loads_no_numba_and_no_server(shell):
-    modules = shell("python", "-c", "import sys, kernelyard as ky; ky.Client; print(*sys.modules)").stdout
-    assert "http.client" in modules
-    for name in "numba", "starlette", "dependency_injector", "app.service", "rounds.job", "app.aggregator":
-        assert name not in modules
+def test_a_client_is_light_to_import_and_loads_no_server_code(shell):
+    code = "import sys, kernelyard as ky; ky.Client; print(*sys.modules); "
+    code += "ky.Client('http://127.0.0.1:1').container.retries(); print(*sys.modules)"
+    imported, made = shell("python", "-c", code).stdout.splitlines()
+    assert not any(name in imported for name in ("dependency_injector", "starlette"))
+    assert "http.client" in made
+    for name in "numba", "app.service", "app.rounds.", "app.aggregator", "app.algorithms.":
+        assert name not in made
 
 
 def test_a_plan_may_be_longer_than_a_header(served):
@@ -118,5 +121,5 @@ def test_a_served_table_gives_each_process_its_own_rows_after_a_fork(served, she
 
 
 def test_an_address_needs_no_port_and_its_secrets_are_not_shown():
-    connection = ky.Client("https://user:hunter2@[::1]/fl?accessToken=hunter2").connect()
-    assert (connection._http.host, connection._http.port, "hunter2" in connection.url) == ("::1", 443, False)
+    connection = ky.Client("https://user:hunter2@[::1]/fl?accessToken=hunter2").container.transport()
+    assert (connection._http.host, connection._http.port, "hunter2" in str(connection)) == ("::1", 443, False)

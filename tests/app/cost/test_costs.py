@@ -35,7 +35,7 @@ def test_requests_and_commits_are_charged_by_kernel_and_client(ky_federation):
     update = ky.Update({"w": np.zeros(1000)})
     federation = ky_federation(update.model)
     federation.iterate({"a": update, "b": update, "c": None, "d": None})
-    kernels, clients = federation.job.ledger.by_kernel(), federation.job.ledger.by_client()
+    kernels, clients = federation.ledger.by_kernel(), federation.ledger.by_client()
     assert {name: costs.get("requests") for name, costs in kernels.items()} == {
         "start_job": 4,
         "get_model": 2,

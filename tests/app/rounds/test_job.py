@@ -51,7 +51,7 @@ def test_without_a_quorum_the_same_iteration_is_tried_afresh(federation):
     report(federation, "a", 100)
     federation.wait(60)
     assert (federation.job.commit.iteration, federation.call("d", StartJob()).iteration) == (0, 1)
-    assert set(federation.job.attempt.selected) == {"a", "d"}
+    assert set(federation.job.round.selected) == {"a", "d"}
     report(federation, "a", 1)
     report(federation, "d", 3)
     federation.wait(60)

@@ -81,6 +81,7 @@ def test_a_read_during_a_commit_gets_one_whole_version(served):
 
 
 @pytest.mark.slow
+@pytest.mark.huge
 def test_a_model_above_two_gibibytes_arrives_whole(served):
     model = {"w": np.arange(2**28 + 1000, dtype="float64")}
     service = served(model, job={"iterations": 1}, rounds={"clients": 1}, **OPEN)

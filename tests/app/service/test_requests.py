@@ -81,9 +81,7 @@ def test_a_token_is_tied_to_an_id_and_a_role_until_it_is_revoked(service):
     assert outcome(client.post("start_job", headers={"Kernelyard-Client": "b"})) == (403, "forbidden")
     assert outcome(client.post("pause")) == outcome(admin.post("start_job")) == (403, "forbidden")
     assert client.get("model").status_code == 200
-    stored = b"".join(
-        p.name.encode() + p.read_bytes() for p in service.job.store.folder.rglob("*") if p.is_file()
-    )
+    stored = b"".join(p.name.encode() + p.read_bytes() for p in service.folder.rglob("*") if p.is_file())
     assert client.token.encode() not in stored
     service.tokens.revoke("../é a")
     assert (client.get("model").status_code, admin.get("model").status_code) == (401, 200)

@@ -28,13 +28,18 @@ def test_a_run_that_fails_halfway_resumes_to_the_same_bytes(outcome, tmp_path, f
 
 
 def test_state_that_was_written_for_a_commit_that_never_came_is_dropped(tmp_path):
-    memories = Memories(tmp_path, 0)
+    def opened(iteration):
+        memories = Memories(ky.build_container().state_store(state_dir=tmp_path))
+        memories.open(iteration)
+        return memories
+
+    memories = opened(0)
     memories.lend("a", "t")["x"] = memories.lend("b", "t")["x/y"] = 1
     memories.save(1)
     memories.committed(1, set())
     memories.lend("a", "t").clear()
     memories.save(2)
-    assert [[Memories(tmp_path, last).lend(owner, "t") for owner in "ab"] for last in (2, 1)] == [
+    assert [[opened(last).lend(owner, "t") for owner in "ab"] for last in (2, 1)] == [
         [{}, {"x/y": 1}],
         [{"x": 1}, {"x/y": 1}],
     ]

@@ -1,0 +1,215 @@
+"""The accumulator that gives each tensor to its aggregation kernel."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import CommitError, RegistrationError, StateError, TensorError
+from ..kernels.compiled import all_finite, convert
+from ..tensors.model import Array, Model, Summed, dtype_of
+from ..tensors.source import TensorSource
+from .accumulator import Accumulator, checked_weight
+from .groups import Group, Shard, Tensors
+from .layout import Layout
+from .tallies import Copies, Sums, tallies_for
+
+
+class KernelAccumulator(Accumulator):
+    """Keeps running sums for streaming kernels, and copies for collecting ones. `clear` makes it as new.
+
+    An update's values for the `frozen` tensors are only checked. Copies past `memory` bytes go to an
+    unnamed file in `spill_dir`.
+    """
+
+    def __init__(self, layout: Layout, frozen: Model, memory: int, spill_dir: Path | None) -> None:
+        self._layout = layout
+        self._frozen = frozen
+        self._tallies = tallies_for(layout.groups, memory, spill_dir)
+        self._total_weight = 0.0
+        self._order: Sequence[int] = ()
+        self.count = 0
+        """How many updates it holds."""
+
+    @property
+    def mergeable(self) -> bool:
+        return all(
+            getattr(group.aggregation, "linear", False) for group in self._tallies if group.aggregation
+        )
+
+    def add(self, update: Model, weight: float) -> None:
+        self.add_all([self._layout.tensors(update)], [checked_weight(weight)])
+
+    def add_all(self, updates: list[Tensors], given_weights: list[float]) -> None:
+        """Takes every update or none."""
+        count = len(updates)
+        total_weight = sum(given_weights, self._total_weight)
+        if total_weight == math.inf:
+            raise TensorError("the weights are too large to sum")
+        tallies = self._tallies
+        weights = {group: np.array(given_weights if group.weighted else [1.0] * count) for group in tallies}
+
+        def take(group: Group, shard: Shard) -> None:
+            if not tallies[group].take(shard, updates, weights[group]):
+                raise self._not_finite(shard, updates)
+
+        def settle(group: Group, shard: Shard) -> None:
+            tallies[group].settle(shard, updates, weights[group])
+
+        try:
+            for tally in tallies.values():
+                tally.reserve(count)
+            self._layout.each_shard(take, tallies, count)
+        except OSError as error:
+            raise StateError(f"updates past compute.memory can't be kept on disk: {error}") from error
+        if unsettled := [group for group, tally in tallies.items() if tally.unsettled(count)]:
+            try:
+                self._layout.each_shard(settle, unsettled, count)
+            except BaseException:  # as from Ctrl-C: half-folded sums must never be committed
+                self.clear()
+                raise
+        for group, tally in tallies.items():
+            tally.accept(weights[group])
+        self._total_weight = total_weight
+        self.count += count
+
+    def merge(self, sums: Summed, weight: float) -> None:
+        weight = checked_weight(weight)
+        for tally in self._tallies.values():
+            tally.merge(sums, weight)
+        self._total_weight += weight
+        self.count += 1
+
+    def export(self) -> Summed:
+        """Uses up the updates, and returns their sums for another accumulator to `merge`."""
+        sums = Summed(item for tally in self._tallies.values() for item in tally.export().items())
+        sums.count = self.count
+        sums.weight = self._total_weight
+        self.clear()
+        return sums
+
+    def break_ties(self, order: Sequence[int]) -> None:
+        """Tells kernels that choose among updates which to prefer. By default they go by arrival."""
+        self._order = order
+
+    def result(self) -> "Aggregate":
+        """Returns the aggregate, which is worked out as it is read, and so must be read before `clear`."""
+        if not self.count:
+            raise CommitError("there are no updates to commit")
+        for group in self._tallies:
+            fewest = group.aggregation.fewest_updates if group.aggregation else 0
+            if self.count < fewest:
+                raise CommitError(
+                    f"{group.treatment.aggregation} needs {fewest} updates, and has {self.count}"
+                )
+            if group.weighted and not self._total_weight:
+                raise CommitError("the updates have a total weight of zero")
+        chosen = self._judge(self._order if len(self._order) == self.count else range(self.count))
+
+        def reduce(group: Group, shard: Shard) -> Any:
+            tally = self._tallies[group]
+            if isinstance(tally, Sums):
+                return tally.result(shard, self._total_weight if group.weighted else self.count)
+            assert isinstance(tally, Copies)
+            rows = chosen.get(tally, range(self.count))
+            return tally.kernel.reduce(tally.updates(shard, rows), np.take(tally.weights, rows))
+
+        return Aggregate(self._layout, self._frozen, reduce, self.count)
+
+    def clear(self) -> None:
+        """Forgets the updates, and keeps the memory for the next ones."""
+        self._total_weight = 0.0
+        self._order = ()
+        self.count = 0
+        for tally in self._tallies.values():
+            tally.clear()
+
+    def close(self) -> None:
+        self.clear()
+        for tally in self._tallies.values():
+            tally.close()
+
+    def _judge(self, order: Sequence[int]) -> dict[Copies, Sequence[int]]:
+        """Returns the updates that each judging kernel keeps. Tensors under one choice share one verdict."""
+        panels: dict[int, list[Copies]] = {}
+        for group, tally in self._tallies.items():
+            if isinstance(tally, Copies) and tally.kernel.judges and group.size:
+                panels.setdefault(id(group.treatment.aggregation), []).append(tally)
+
+        def measure(job: tuple[Copies, Shard]) -> Array:
+            tally, shard = job
+            return tally.kernel.measure(tally.updates(shard, order))
+
+        pool = self._layout.pool
+        batch = 8 * pool.threads  # bounds the matrices that are held at once
+        chosen: dict[Copies, Sequence[int]] = {}
+        for panel in panels.values():
+            jobs = [(tally, shard) for tally in panel for shard in tally.group.shards]
+            evidence: Any = 0
+            for start in range(0, len(jobs), batch):
+                evidence = sum(pool.map(measure, jobs[start : start + batch]), evidence)
+            verdict = [order[place] for place in panel[0].kernel.choose(evidence)]
+            chosen |= dict.fromkeys(panel, verdict)
+        return chosen
+
+    def _not_finite(self, shard: Shard, updates: list[Tensors]) -> TensorError:
+        names = self._layout.grouped_names[shard.tensors]
+        number, name = next(
+            (number, name)
+            for number, update in enumerate(updates, 1)
+            for name, array in zip(names, update[shard.tensors], strict=True)
+            if not all_finite(array)
+        )
+        which = f" of update {number}" if len(updates) > 1 else ""
+        return TensorError(f"tensor {name!r}{which} holds a value that is not finite")
+
+
+class Aggregate(TensorSource):
+    """What the kernels make of the updates.
+
+    The optimizer takes it shard by shard, so that it never stands whole in memory.
+    """
+
+    def __init__(
+        self, layout: Layout, frozen: Model, reduce: Callable[[Group, Shard], Any], count: int
+    ) -> None:
+        super().__init__(layout.specs)
+        self._layout = layout
+        self._reduce = reduce
+        self._whole: dict[Group, Array] = {}
+        self._tensors = dict(frozen)
+        self._lock = threading.Lock()
+        self.count = count
+
+    def of_shard(self, group: Group, shard: Shard) -> Any:
+        """Returns one shard, as an array or the like."""
+        if group in self._whole:
+            return shard.of(self._whole[group])
+        values = self._reduce(group, shard)
+        if np.shape(values) != shard.shape:
+            choice = group.treatment.aggregation
+            raise RegistrationError(
+                f"{choice} gave shape {np.shape(values)} for updates of shape {shard.shape}"
+            )
+        return values
+
+    def read(self, name: str, span: slice) -> Array:
+        with self._lock:
+            if not self._whole:
+                self._work_out()
+        return self._tensors[name].reshape(-1)[span]
+
+    def _work_out(self) -> None:
+        groups = [group for group in self._layout.groups if group.aggregation]
+        whole = {group: np.empty(group.size, dtype_of(group.dtype)) for group in groups}
+
+        def fill(group: Group, shard: Shard) -> None:
+            with np.errstate(all="ignore"):
+                convert(self.of_shard(group, shard), shard.of(whole[group]))
+
+        self._layout.each_shard(fill, groups, self.count)
+        self._whole = whole
+        self._tensors |= {name: view for group, flat in whole.items() for name, view in group.split(flat)}

@@ -1,0 +1,45 @@
+"""How one model's tensors are grouped and shared among threads."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ..pool import Pool
+from ..tensors.model import Model, Shapes
+from ..tensors.source import TensorSource
+from .groups import Group, Pieces, Shard, Tensors
+from .treatments import Treatment
+
+_WORTH_THREADS = 1 << 18  # values; for fewer, waking a thread costs more than it saves
+
+
+class Layout:
+    """The groups of a model, and the threads that work through their shards."""
+
+    def __init__(self, treatments: Sequence[Treatment], groups: list[Group], pool: Pool) -> None:
+        self.specs = [treatment.spec for treatment in treatments]
+        self.groups = groups
+        self.pool = pool
+        self.shapes = Shapes(self.specs)
+        self.names = [spec.name for spec in self.specs]
+        self.grouped_names = [spec.name for group in groups for spec in group.specs]
+        places = {name: place for place, name in enumerate(self.names)}
+        self._order = [places[name] for name in self.grouped_names]
+        self._size = sum(group.size for group in groups)
+
+    def tensors(self, model: Model) -> Tensors:
+        """Returns a model's tensors in the groups' order. A `TensorError` names any misfit."""
+        if isinstance(model, TensorSource):
+            self.shapes.check(model.specs)
+            return Pieces(model, self.grouped_names)
+        # They are checked in the model's order, which is likelier to be their order in memory.
+        return list(map(self.shapes.arrays(model).__getitem__, self._order))
+
+    def each_shard(
+        self, work: Callable[[Group, Shard], object], groups: Iterable[Group], passes: int
+    ) -> None:
+        """Calls `work` for every shard of these groups. `passes` says how many models each call reads."""
+        jobs = [(group, shard) for group in groups for shard in reversed(group.shards)]
+        if self._size * passes < _WORTH_THREADS:
+            for job in jobs:
+                work(*job)
+        else:
+            self.pool.map(lambda job: work(*job), jobs)

@@ -1,0 +1,1 @@
+"""The buffered protocol, in which nobody waits for a slow client."""

@@ -1,0 +1,100 @@
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from pydantic import BaseModel, Field
+
+from ....config.options import Options as BaseOptions
+from ....config.settings import Settings
+from ...errors import Refusal
+from ...messages.commit import Commit
+from ...messages.requests import UpdateModel
+from ...rounds.protocol import Protocol
+from ...rounds.round import Opening, Round
+from ...tensors.model import Model
+
+
+class Flight(NamedTuple):
+    """A client is training on the model `base`, which it was given at the time `since`."""
+
+    base: Commit
+    since: float
+
+
+class Buffered(Protocol):
+    """Commits every `size` updates, weighted down by staleness (FedBuff; Nguyen et al., 2022)."""
+
+    class Options(BaseOptions):
+        size: int = Field(5, ge=1)
+        """Updates in a commit. `rounds.clients` train at a time."""
+        max_staleness: int = Field(10, ge=0)
+        """An update of a model more commits old than this is refused. Up to so many models stay in memory."""
+
+    options: Options
+    traits = ("stale",)
+
+    def __init__(self, options: BaseModel | None = None) -> None:
+        super().__init__(options)
+        self._flights: dict[str, Flight] = {}
+
+    def round(self, opening: Opening) -> Round:
+        for client, flight in list(self._flights.items()):
+            overdue = opening.now - flight.since >= opening.context.settings.rounds.deadline
+            staleness = opening.context.commit.iteration - flight.base.iteration
+            if overdue or staleness > self.options.max_staleness:
+                del self._flights[client]
+        return BufferedRound(opening, self._flights, self.options.size)
+
+    def holds_place(self, client: str) -> bool:
+        return client in self._flights
+
+    def quorum(self, settings: Settings) -> int:
+        return min(settings.rounds.quorum, self.options.size)
+
+    def problems(self, settings: Settings) -> Iterator[str]:
+        if self.options.size > settings.rounds.clients:
+            yield f"has a size of {self.options.size}, which is more than rounds.clients"
+
+
+class BufferedRound(Round):
+    """Clients that are still training keep their places, until their own deadline."""
+
+    def __init__(self, opening: Opening, flights: dict[str, Flight], size: int) -> None:
+        super().__init__(opening)
+        self.selected = dict.fromkeys(flights)
+        self._flights = flights
+        self._size = size
+
+    @property
+    def free_places(self) -> int:
+        return super().free_places + len(self.reports.clients)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.reports.clients) >= self._size
+
+    def assign(self, client: str, now: float) -> None:
+        self._flights[client] = Flight(self.context.commit, now)
+
+    def admit(self, client: str, iteration: int, now: float) -> None:
+        flight = self._flights.get(client)
+        assigned = flight is not None and flight.base.iteration + 1 == iteration
+        super().admit(client, self.iteration if assigned else iteration, now)
+        if not assigned:
+            raise Refusal("late", f"{client} was not given iteration {iteration}. Call start_job", 0)
+
+    def incoming(self, client: str, tensors: Model) -> Model:
+        """A stale change to the parameters shrinks with its age, and stale buffers are left out."""
+        base = self._flights[client].base
+        tensors = self.stages.incoming(tensors, base.model)
+        staleness = self.context.commit.iteration - base.iteration
+        if not staleness:
+            return tensors
+        change = self.context.parameters(base.model).change(tensors)
+        change *= (1 + staleness) ** -0.5
+        extras = {name: tensors[name] for name in tensors if name not in base.model}
+        return self.context.parameters().moved(change, {**self.context.commit.model, **extras})
+
+    def accept(self, client: str, update: UpdateModel) -> tuple[float, Mapping[str, float]]:
+        recorded = super().accept(client, update)
+        del self._flights[client]
+        return recorded

@@ -1,0 +1,1 @@
+"""Smaller uploads and downloads. Only parameters are compressed: buffers travel as they are."""

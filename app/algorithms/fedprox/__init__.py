@@ -1,0 +1,1 @@
+"""FedProx, which pulls local training back to the model."""

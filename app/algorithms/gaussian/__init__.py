@@ -1,0 +1,1 @@
+"""Differential privacy for whole clients: each change is clipped, and Gaussian noise is added."""

@@ -1,0 +1,93 @@
+import uuid
+
+from ...errors import CommitError, Refusal
+from ...messages.requests import Accepted
+from ...rounds.job import Job
+from ...rounds.kernels import RoundKernel, assignment_to
+from ...rounds.outcomes import WAITING, Failed, NewModel, Outcome, Waiting
+from ...rounds.protocol import Protocol
+from ...rounds.round import Opening, Round
+from ...tensors.model import Model, Shapes, read_only, specs_of, writable_copy
+from ...tensors.source import Published
+from .messages import Aggregate, PullWeights, PushWeights
+
+
+class Hybrid(Protocol):
+    """A trusted worker pulls each aggregate, trains on it and pushes it back before the commit."""
+
+    kernels = (*Protocol.kernels, "pull_weights", "push_weights")
+    traits = ("refined",)
+
+    def round(self, opening: Opening) -> Round:
+        return HybridRound(opening)
+
+
+class HybridRound(Round):
+    """Once the clients are done, the worker gets a deadline of its own."""
+
+    def __init__(self, opening: Opening) -> None:
+        super().__init__(opening)
+        self.name = uuid.uuid4().hex
+        self.unrefined: Published | None = None
+        self.refined: Model | None = None
+
+    @property
+    def collecting(self) -> bool:
+        return self.unrefined is None
+
+    def tick(self, now: float) -> Outcome:
+        if self.collecting:
+            return self._hand_over(super().tick(now), now)
+        if refined := self.refined:
+            return NewModel(lambda: refined)
+        return WAITING if self.seconds_left(now) else Failed("no worker pushed its weights by the deadline")
+
+    def _hand_over(self, outcome: Outcome, now: float) -> Outcome:
+        """Offers the worker the aggregate that a plain round would commit."""
+        if not isinstance(outcome, NewModel):
+            return outcome
+        try:
+            aggregate = outcome.aggregate()
+            self.unrefined = Published({name: read_only(aggregate[name].view()) for name in aggregate})
+        except CommitError as error:
+            return Failed(str(error))
+        self.start_clock(now)
+        return Waiting(news=True)
+
+
+def _awaiting_worker(job: Job) -> HybridRound | None:
+    round = job.round
+    if isinstance(round, HybridRound) and not round.collecting and round.refined is None:
+        return round
+    return None
+
+
+class PullWeightsKernel(RoundKernel):
+    """Gives a worker the aggregate, once there is one."""
+
+    request = PullWeights
+    roles = ("worker",)
+
+    def handle(self, job: Job, client: str, request: PullWeights) -> Aggregate:
+        round = _awaiting_worker(job)
+        if round is None or job.state != "running":
+            return Aggregate(**assignment_to(None, job))
+        return Aggregate(**assignment_to(round, job), attempt=round.name, tensors=round.unrefined)
+
+
+class PushWeightsKernel(RoundKernel):
+    """Takes a worker's weights in place of the aggregate."""
+
+    request = PushWeights
+    roles = ("worker",)
+
+    def admit(self, job: Job, client: str, request: PushWeights) -> None:
+        round = _awaiting_worker(job)
+        if round is None or round.name != request.attempt:
+            raise Refusal("late", "that aggregate is no longer waiting for a worker", 0)
+
+    def handle(self, job: Job, client: str, request: PushWeights) -> Accepted:
+        round = _awaiting_worker(job)
+        assert round
+        round.refined = writable_copy(Shapes(specs_of(job.commit.model)).checked(request.tensors))
+        return Accepted(iteration=round.iteration)

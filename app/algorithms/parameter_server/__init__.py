@@ -1,0 +1,1 @@
+"""The protocol in which updates are gradients."""

@@ -1,0 +1,1 @@
+"""Secure aggregation, in which the server learns only the sum."""

@@ -1,0 +1,42 @@
+"""The sum of the masked updates."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...aggregator.accumulator import Accumulator
+from ...errors import CommitError, Refusal
+from ...tensors.model import Model, Shapes
+from ...tensors.spec import TensorSpec
+from .ring import from_ring, layout_of
+
+
+class MaskedSum(Accumulator):
+    """Sums masked vectors. Once they are unmasked, it passes their mean on as one update."""
+
+    def __init__(self, inner: Accumulator, base: Model, session: str, precision: int) -> None:
+        self._inner = inner
+        self._layout = layout_of(base)
+        self._precision = precision
+        self._total = np.zeros(self._layout.size + 1, np.uint64)
+        self._name = f"masked:{session}"
+        self._shapes = Shapes([TensorSpec("uint64", self._total.shape, self._name)])
+
+    def add(self, update: Model, weight: float) -> None:
+        """The real weight is the vector's last value."""
+        if self._name not in update and any(name.startswith("masked:") for name in update):
+            raise Refusal("late", "that session is over", 0)
+        self._total += self._shapes.arrays(update)[0]
+
+    def unmask(self, keys: Sequence[tuple[bytes, bool]]) -> None:
+        from .primitives import apply_masks
+
+        apply_masks(self._total, keys)
+
+    def result(self) -> Model:
+        change, weight = from_ring(self._total, self._precision)
+        if not weight > 0:
+            raise CommitError("the updates have a total weight of zero")
+        change /= weight
+        self._inner.add(self._layout.moved(change), weight)
+        return self._inner.result()

@@ -1,0 +1,74 @@
+"""The client halves of stages and protocols. One is built for each turn."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from ...config.client import ClientSettings
+from ..messages.requests import Assignment
+from ..messages.training import Plan, Update
+from ..tensors.changes import Flat
+from ..tensors.model import Array, Model
+from .memory import Memory
+from .turn import Steps
+
+Terms = Mapping[str, Any]
+
+
+class Half:
+    """`settings` are the client's own, and say nothing that comes from the server."""
+
+    part: ClassVar[str] = ""
+    """The part of the client's memory that it uses. By default that is its name."""
+
+    def __init__(self, name: str, memory: Memory, settings: ClientSettings) -> None:
+        self.name = name
+        self.settings = settings
+        self.memory = memory.part(self.part or name)
+        """The arrays that it keeps from one turn to the next."""
+        self.save = memory.save
+        """Stores the memory now. Otherwise that happens once the update is ready to be sent."""
+
+
+class ClientStage(Half):
+    """The client half of a stage. Every hook is optional.
+
+    Its `terms` are those of the server's half, with `roles` for `parameters`, and `counted`, the last
+    iteration that holds an update of this client.
+    """
+
+    withholds: ClassVar[bool] = False
+    """True if the client then sends no evaluation of its own data."""
+
+    def receive(self, tensors: dict[str, Array], plan: Plan, terms: Terms) -> dict[str, Array]:
+        """Undoes the server half's `outgoing`. It may add to the plan."""
+        return tensors
+
+    def send(self, update: Update, base: Model, terms: Terms) -> Update:
+        """Returns what to send in place of an update of the model `base`."""
+        return update
+
+    def conceals(self, terms: Terms) -> bool:
+        """Whether, under these terms, nothing of the client's data may reach the server except through it."""
+        return False
+
+    @staticmethod
+    def parameters(base: Model, terms: Terms) -> Flat:
+        """Lays out the parameters of `base`. Buffers are left out."""
+        return Flat.of_parameters(base, terms["roles"])
+
+
+class ClientProtocol(Half, ABC):
+    """The client half of a protocol, which takes over the sending of an update."""
+
+    def sits_out(self, assignment: Assignment) -> bool:
+        """Whether the client must send nothing for this iteration."""
+        return False
+
+    def prepare(self, update: Update, base: Model) -> Update:
+        """Returns what `deliver` needs. It is kept for as long as the iteration may be tried again."""
+        return update
+
+    @abstractmethod
+    def deliver(self, update: Update, assignment: Assignment) -> Steps[None]:
+        """Yields the requests that bring a prepared update to the server."""

@@ -1,0 +1,43 @@
+"""What a client remembers from one turn to the next."""
+
+from typing import Any, NamedTuple, Self
+
+from ..messages.training import Update
+from ..tensors.model import Array
+
+
+class Finished(NamedTuple):
+    """An update that is ready to be sent. It may be sent only for this iteration, under these terms."""
+
+    iteration: int
+    terms: dict[str, Any]
+    update: Update
+
+
+class Memory:
+    """Holds named parts, each a dictionary of arrays, for one job. This one lasts as long as its process."""
+
+    def __init__(self) -> None:
+        self.job: str | None = None
+        self.parts: dict[str, dict[str, Array]] = {}
+        self.finished: Finished | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """There is nothing to release."""
+
+    def part(self, name: str) -> dict[str, Array]:
+        return self.parts.setdefault(name, {})
+
+    def turn_to(self, job: str) -> None:
+        """Forgets all that it knows of any other job."""
+        if self.job not in (None, job):
+            self.finished = None
+            for part in self.parts.values():
+                part.clear()
+        self.job = job
+
+    def save(self) -> None:
+        """Makes all that it holds outlast a restart, if it can."""

@@ -1,0 +1,87 @@
+"""A client's memory that outlasts its process."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from ...config.settings import JobSettings
+from ..errors import StateError, TensorError
+from ..messages.training import Update
+from ..state.folder import FolderStore
+from ..tensors.model import as_model, writable_copy
+from ..tensors.wire import decode, encode
+from .memory import Finished, Memory
+
+_DOCUMENT = "client.safetensors"
+_ABOUT = "about"
+
+
+class _Unsent(BaseModel):
+    iteration: int
+    terms: dict[str, Any]
+    weight: float
+    metrics: dict[str, float]
+
+
+class _About(BaseModel):
+    """What isn't an array. It is stored among the arrays, so that one write holds all."""
+
+    format: Literal[1] = 1
+    job: str | None
+    parts: dict[str, list[str]]
+    update: _Unsent | None
+
+
+class StoredMemory(Memory):
+    """Keeps the parts and the finished update in one file, so that a crash never sets them apart."""
+
+    def __init__(self, state_dir: Path) -> None:
+        super().__init__()
+        self._store = FolderStore(JobSettings(state_dir=state_dir))
+        self._resources = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(self._store.owned())
+            data = self._store.get(_DOCUMENT)
+            try:
+                if data is not None:
+                    self._load(data)
+            except (TensorError, KeyError, ValueError) as error:
+                path = self._store.folder / _DOCUMENT
+                raise StateError(f"{path} is damaged, or from a later Kernelyard: {error}") from None
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def save(self) -> None:
+        arrays = {f"parts/{part}/{name}": held[name] for part, held in self.parts.items() for name in held}
+        unsent = None
+        if self.finished:
+            iteration, terms, update = self.finished
+            unsent = _Unsent(iteration=iteration, terms=terms, weight=update.weight, metrics=update.metrics)
+            arrays |= {f"update/{name}": array for name, array in update.model.items()}
+        about = _About(
+            job=self.job, parts={part: list(held) for part, held in self.parts.items()}, update=unsent
+        )
+        arrays[_ABOUT] = np.frombuffer(about.model_dump_json().encode(), np.uint8)
+        self._store.put(_DOCUMENT, encode(as_model(arrays)))
+
+    def _load(self, data: bytes) -> None:
+        arrays = decode(data)
+        about = _About.model_validate_json(arrays[_ABOUT].tobytes())
+        self.job = about.job
+        for part, names in about.parts.items():
+            self.part(part).update(writable_copy({name: arrays[f"parts/{part}/{name}"] for name in names}))
+        if unsent := about.update:
+            model = {
+                name.removeprefix("update/"): arrays[name] for name in arrays if name.startswith("update/")
+            }
+            self.finished = Finished(
+                unsent.iteration, unsent.terms, Update(model, unsent.weight, unsent.metrics)
+            )

@@ -1,0 +1,42 @@
+"""A committed version of the model."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from ..tensors.source import Published
+
+
+class Record(BaseModel, frozen=True):
+    """Says how a commit came about. It is the commit's line in the history."""
+
+    iteration: int
+    time: float
+    """When it was made, in seconds since 1970."""
+    attempts: int = 0
+    selected: int = 0
+    clients: list[str] = []
+    """The clients whose updates it holds."""
+    weight: float = 0.0
+    metrics: dict[str, float] = {}
+    """Their training metrics, combined by weight."""
+    privacy: dict[str, float | None] = {}
+    """What the stages report, such as the `epsilon` spent so far. None stands for no bound."""
+
+    @property
+    def spent(self) -> dict[str, float]:
+        """The figure of `privacy` that is shown beside the metrics, if there is one."""
+        epsilon = self.privacy.get("epsilon")
+        return {} if epsilon is None else {"epsilon": epsilon}
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A model and its record. Iteration 0 is the first model."""
+
+    model: Published
+    record: Record
+
+    @property
+    def iteration(self) -> int:
+        return self.record.iteration

@@ -1,1 +1,0 @@
-"""Differential privacy and secure aggregation."""

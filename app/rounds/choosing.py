@@ -1,0 +1,93 @@
+"""Builds the protocol and the stages that the settings choose, and checks that they fit together."""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...config.settings import Settings
+from ..errors import Key, Problem, SettingsError, UnavailableError
+from .pipeline import Pipeline, Step
+from .protocol import Protocol
+from .stage import Stage
+from .traits import Algorithm
+
+Stages = Callable[[str], Stage]
+Kernels = Iterable[tuple[str, Any]]
+"""Aggregation kernels, each with its kind."""
+
+
+@dataclass(frozen=True)
+class Algorithms:
+    """A job's protocol and its stages."""
+
+    protocol: Protocol
+    stages: Pipeline
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        """The names of the round kernels that they need."""
+        return (*self.protocol.kernels, "get_package") if self.stages.steps else self.protocol.kernels
+
+    @property
+    def extra_bytes(self) -> int:
+        return self.protocol.extra_bytes + sum(stage.extra_bytes for stage in self.stages.stages)
+
+    def problems(self, settings: Settings, kernels: Kernels) -> Iterator[Problem]:
+        """Yields all that stands in their way, given the aggregation kernels that the job would use."""
+        kernels = list(kernels)
+        protocol = self.protocol
+        if protocol.gradients and settings.optimizer is None:
+            yield Problem(
+                ("protocol",), f"{settings.protocol.kind} needs an optimizer to apply the gradients"
+            )
+        yield from _own_problems(("protocol",), settings.protocol.kind, protocol, settings, kernels)
+        for step in self.stages.steps:
+            yield from _own_problems(step.key, step.kind, step.stage, settings, kernels)
+        yield from self.stages.conflicts(settings.protocol.kind, list(protocol.traits))
+
+    def check(self, settings: Settings, kernels: Kernels) -> None:
+        """Raises those problems. An override can bring them in after the settings were checked."""
+        if problems := list(self.problems(settings, kernels)):
+            raise SettingsError(settings.origins.locate(problems))
+
+
+def chosen_protocol(
+    settings: Settings, protocols: Callable[[str], Protocol], halves: Container[str]
+) -> Protocol:
+    protocol = protocols(settings.protocol.kind)
+    _name(protocol, settings.protocol.kind, halves)
+    return protocol
+
+
+def chosen_stages(
+    settings: Settings, compressions: Stages, corrections: Stages, mechanisms: Stages, halves: Container[str]
+) -> Pipeline:
+    """Returns the chosen stages. An update passes those of one list in that list's order."""
+    on_the_way_up: list[tuple[Key, Stages, str]] = []
+    if settings.privacy:
+        on_the_way_up.append((("privacy",), mechanisms, settings.privacy.kind))
+    for setting, family in ("correction", corrections), ("compression", compressions):
+        for index, choice in enumerate(getattr(settings, setting)):
+            on_the_way_up.append(((setting, index), family, choice.kind))
+    steps = []
+    for key, family, kind in reversed(on_the_way_up):
+        stage = family(kind)
+        _name(stage, kind, halves)
+        steps.append(Step(key, kind, stage, has_client_half=stage.name in halves))
+    return Pipeline(steps)
+
+
+def _name(algorithm: Algorithm, kind: str, halves: Container[str]) -> None:
+    """A half that was registered with the kind goes before one that the class inherits the name of."""
+    if kind in halves or not algorithm.name:
+        algorithm.name = kind
+
+
+def _own_problems(
+    key: Key, kind: str, algorithm: Algorithm, settings: Settings, kernels: Kernels
+) -> Iterator[Problem]:
+    try:
+        for reason in *algorithm.problems(settings), *algorithm.unmet_needs(kernels):
+            yield Problem(key, f"{kind} {reason}")
+    except UnavailableError as error:
+        yield Problem(key, str(error))

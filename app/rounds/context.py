@@ -1,0 +1,27 @@
+"""What a round and the stages may know of their job."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from ...config.settings import Settings
+from ..messages.commit import Commit
+from ..tensors.changes import Flat
+from ..tensors.model import Model
+
+
+@dataclass(frozen=True)
+class Context:
+    """The job as it stood at its last commit."""
+
+    settings: Settings
+    commit: Commit
+    roles: Mapping[str, str]
+    """The role of each float tensor whose name doesn't tell whether it is a parameter or a buffer."""
+    traits: Collection[str]
+    """The protocol's traits."""
+    counted: Mapping[str, int]
+    """The last iteration that holds an update of each client. It is kept only if the job has stages."""
+
+    def parameters(self, base: Model | None = None) -> Flat:
+        """Lays out the parameters of `base`, or else of the last commit. Buffers are left out."""
+        return Flat.of_parameters(self.commit.model if base is None else base, self.roles)

@@ -1,0 +1,49 @@
+"""The interface of an observer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ...config.options import Configurable
+from ...config.settings import Settings
+from ..cost.ledger import Ledger
+from ..messages.events import Event
+from ..state.store import StateStore
+
+Observe = Callable[[Event], object]
+"""Any function of an event can observe a job. It may be async."""
+
+
+@dataclass(frozen=True)
+class Watched:
+    """What an observer may read of its job, from any thread."""
+
+    settings: Settings
+    store: StateStore
+    ledger: Ledger
+    status: Callable[[], dict[str, Any]]
+
+
+class Observer(Configurable):
+    """Hears of a job's events in order, after they have happened. What it raises is logged."""
+
+    events: tuple[type[Event], ...] = (Event,)
+    """The types of event that it wants."""
+    in_step: bool = False
+    """True if it should hear of a commit before the next iteration opens.
+
+    A simulation then waits for it. A service does so for a tenth of a second at most.
+    """
+
+    def open(self, job: Watched) -> None:
+        """Is called once, before the first event."""
+
+    def wants(self, event: Event) -> bool:
+        """Says whether to queue an event for it. This is asked under the job's lock, so it must be quick."""
+        return isinstance(event, self.events)
+
+    def __call__(self, event: Event) -> object:
+        """Takes an event. It may be async."""
+
+    def close(self) -> None:
+        """Is called once, after the last event."""

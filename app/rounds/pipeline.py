@@ -1,0 +1,133 @@
+"""A job's protocol and stages, taken together."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ..aggregator.accumulator import Accumulator
+from ..errors import Key, Problem
+from ..messages.commit import Record
+from ..tensors.model import Array, Model, as_model
+from ..tensors.source import Published
+from .context import Context
+from .stage import Stage
+
+
+@dataclass(frozen=True)
+class Step:
+    """A stage, with the setting that chose it."""
+
+    key: Key
+    kind: str
+    stage: Stage
+    has_client_half: bool
+
+
+class Pipeline:
+    """The stages, in the order in which they meet an update on the server.
+
+    A commit makes a new pipeline of new stages, so one that fails leaves the old ones as they were.
+    """
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps
+        self.stages = [step.stage for step in steps]
+        self.withholds = any(stage.withholds for stage in self.stages)
+
+    def conflicts(self, protocol: str, traits: Sequence[str]) -> Iterator[Problem]:
+        """Yields a problem for each trait that a stage would meet and doesn't accept."""
+        sources = dict.fromkeys(traits, f"under protocol {protocol}")
+        names: dict[str, str] = {}
+        for step in reversed(self.steps):
+            stage = step.stage
+            refused = [trait for trait in sources if not {trait, "*"} & set(stage.works_with)]
+            for trait in refused:
+                reason = stage.reasons.get(trait, f"its `works_with` doesn't list the trait {trait!r}")
+                yield Problem(step.key, f"{step.kind} can't work {sources[trait]}: {reason}")
+            if stage.name in names and not refused:
+                yield Problem(step.key, f"{step.kind} can't work with {names[stage.name]}: they share a name")
+            names[stage.name] = step.kind
+            sources |= dict.fromkeys(stage.traits, f"with {step.kind}")
+
+    def opened(self, context: Context, stored: Model) -> "Pipeline":
+        """Returns the pipeline that starts from this commit. `stored` holds the commit's state."""
+        pipeline = self._copy()
+        for stage in pipeline.stages:
+            prefix = f"{stage.name}:"
+            own = {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
+            stage.context = context
+            stage.state = as_model(stage.open(own))
+        return pipeline
+
+    def successor(self, accumulators: Sequence[Accumulator], record: Record) -> "Pipeline":
+        """Returns the pipeline with each stage's next state. Give it its context with `at`."""
+        pipeline = self._copy()
+        for stage, accumulator in zip(pipeline.stages, accumulators, strict=True):
+            stage.state = as_model(stage.next_state(accumulator, record))
+        return pipeline
+
+    def at(self, context: Context) -> "Pipeline":
+        """Returns the same stages, with the same state, at another commit."""
+        pipeline = self._copy()
+        for stage in pipeline.stages:
+            stage.context = context
+        return pipeline
+
+    @property
+    def state(self) -> dict[str, Array]:
+        return {f"{stage.name}:{key}": array for stage in self.stages for key, array in stage.state.items()}
+
+    @cached_property
+    def exhausted(self) -> str | None:
+        return next(filter(None, (stage.exhausted() for stage in self.stages)), None)
+
+    @cached_property
+    def terms(self) -> dict[str, Any]:
+        """What the client halves are told, by name."""
+        stages = (step.stage for step in self.steps if step.has_client_half)
+        return {stage.name: {"roles": stage.context.roles, **(stage.terms() or {})} for stage in stages}
+
+    def plan(self) -> dict[str, Any]:
+        plan: dict[str, Any] = {}
+        for step in self.steps:
+            plan |= step.stage.plan()
+            if not step.has_client_half and (terms := step.stage.terms()):
+                plan[step.stage.name] = terms
+        return plan
+
+    def report(self) -> dict[str, float | None]:
+        return {key: value for stage in self.stages for key, value in stage.report().items()}
+
+    @cached_property
+    def package(self) -> Published:
+        """What clients download to train on."""
+        tensors: Model = self.stages[0].context.commit.model
+        for stage in reversed(self.stages):
+            tensors = stage.outgoing(tensors)
+        return tensors if isinstance(tensors, Published) else Published(as_model(tensors))
+
+    @cached_property
+    def changes_downloads(self) -> bool:
+        return any(type(stage).outgoing is not Stage.outgoing for stage in self.stages)
+
+    @cached_property
+    def changes_uploads(self) -> bool:
+        """Whether any stage, on either side, must see each update by itself."""
+        return bool(self.terms) or any(type(stage).incoming is not Stage.incoming for stage in self.stages)
+
+    def incoming(self, tensors: Model, base: Model) -> Model:
+        for stage in self.stages:
+            tensors = stage.incoming(tensors, base)
+        return tensors
+
+    def accumulators(self, innermost: Accumulator) -> list[Accumulator]:
+        """Returns each stage's accumulator, in their order, followed by `innermost`."""
+        chain = [innermost]
+        for stage in reversed(self.stages):
+            chain.insert(0, stage.accumulator(chain[0]))
+        return chain
+
+    def _copy(self) -> "Pipeline":
+        return Pipeline([replace(step, stage=copy(step.stage)) for step in self.steps])

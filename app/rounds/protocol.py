@@ -1,0 +1,40 @@
+"""The server half of a protocol."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ...config.settings import Settings
+from .round import Opening, Round
+from .traits import Algorithm
+
+
+class Protocol(Algorithm):
+    """Clients train the model, and their updates are aggregated.
+
+    A subclass may make other round kernels active, and run its iterations with another round.
+    """
+
+    kernels: ClassVar[tuple[str, ...]] = ("start_job", "get_model", "update_model", "push_metrics")
+    """The names of the active round kernels."""
+    journal: ClassVar[str | None] = None
+    """The name of the journal that holds what its rounds ask to `Remember`."""
+
+    @property
+    def gradients(self) -> bool:
+        """True if an update is a gradient, and not a model."""
+        return "gradients" in self.traits
+
+    def round(self, opening: Opening) -> Round:
+        """Returns a new attempt at the next iteration."""
+        return Round(opening)
+
+    def recall(self, lines: Sequence[Any]) -> None:
+        """Takes lines of its journal: all of them when the job opens, and then each as it is stored."""
+
+    def holds_place(self, client: str) -> bool:
+        """Whether a client keeps its place from one round to the next."""
+        return False
+
+    def quorum(self, settings: Settings) -> int:
+        """Returns the fewest updates that it commits."""
+        return settings.rounds.quorum

@@ -1,0 +1,77 @@
+"""One job's commits and history, in any store."""
+
+import logging
+import uuid
+from typing import Any
+
+from ...config.settings import Settings
+from ..errors import StateError, TensorError
+from ..messages.commit import Commit
+from ..tensors.model import Model, Shapes, specs_of
+from .store import Manifest, Snapshot, StateStore
+
+logger = logging.getLogger("kernelyard")
+
+HISTORY = "history"
+EVALUATIONS = "evaluations"
+
+
+class Archive:
+    """Stores a job's commits in order, and refuses a store that holds another job."""
+
+    def __init__(self, store: StateStore, settings: Settings) -> None:
+        self._store = store
+        self._task = settings.job.task.kind if settings.job.task else None
+        self._protocol = settings.protocol.kind
+        self._latest: int | None = None
+        self.job = uuid.uuid4().hex
+        """The job's id, which `resume` replaces with the stored one."""
+
+    def resume(self, like: Model) -> Snapshot | None:
+        """Returns the last snapshot. Raises a `StateError` if its task, protocol or tensors differ."""
+        snapshot = self._store.latest()
+        if snapshot is None:
+            return None
+        manifest = snapshot.manifest
+        if manifest.task and self._task and manifest.task != self._task:
+            raise self._another_job(f"its task is {manifest.task}, not {self._task}")
+        if manifest.protocol != self._protocol:
+            raise self._another_job(f"its protocol is {manifest.protocol}, not {self._protocol}")
+        try:
+            Shapes(specs_of(like)).arrays(snapshot.model)
+        except TensorError as error:
+            raise self._another_job(f"its tensors differ: {error}") from None
+        self.job = manifest.job
+        self._latest = snapshot.iteration
+        noted = max((line["iteration"] for line in self._store.lines(HISTORY)), default=0)
+        if snapshot.iteration > noted:  # a crash came between the commit and its line
+            self._store.append(HISTORY, manifest.record.model_dump())
+        return snapshot
+
+    def save(self, commit: Commit, state: Model) -> None:
+        """Stores a commit. If this raises, the one before is still the last."""
+        manifest = Manifest(job=self.job, task=self._task, protocol=self._protocol, record=commit.record)
+        self._store.commit(Snapshot(manifest, commit.model, state), expected=self._latest)
+        self._latest = commit.iteration
+        if commit.iteration:
+            self.note(HISTORY, commit.record.model_dump())
+
+    def note(self, journal: str, line: Any) -> None:
+        """Appends to a journal that no commit depends on, so a failure is only logged."""
+        try:
+            self._store.append(journal, line)
+        except StateError as error:
+            logger.error("%s", error)
+
+    def last_counted(self) -> dict[str, int]:
+        """Maps each client to the last iteration that holds an update of its own."""
+        clients = {line["iteration"]: line["clients"] for line in self._store.lines(HISTORY)}
+        standing = sorted(iteration for iteration in clients if iteration <= (self._latest or 0))
+        return {client: iteration for iteration in standing for client in clients[iteration]}
+
+    def last_evaluation(self) -> dict[str, Any] | None:
+        lines = self._store.lines(EVALUATIONS)
+        return lines[-1] if lines else None
+
+    def _another_job(self, reason: str) -> StateError:
+        return StateError(f"{self._store} holds another job, as {reason}. Choose another job.state_dir")

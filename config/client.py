@@ -1,0 +1,42 @@
+"""The settings of one client. Each attribute's docstring is its help text."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, SecretStr
+
+from .choices import OneOrMore
+from .document import Document
+from .options import AnyCase, Patience
+
+
+class ClientSettings(Document):
+    """Says where a client's job is, and on what conditions it takes part."""
+
+    url: str = ""
+    """The server's address."""
+    client_id: str | None = None
+    """Its name. This is needed only where there is no token to say it."""
+    token: SecretStr | None = None
+    patience: Patience = 600.0
+    """How long to keep trying a server that is away, or a transfer that is cut."""
+    ca: Path | None = None
+    """The authorities that an `https` server is verified against. By default, the system's."""
+    cert: Path | None = None
+    """Its own certificate, for a server that asks for one."""
+    key: Path | None = None
+    """The private key of `cert`, unless that is in the same file."""
+    protocol: Annotated[str | None, AnyCase] = None
+    """It takes part under no other protocol than this."""
+    identity: Path | None = None
+    """Its Ed25519 key, for protocol `secure`. With one, it insists on that protocol."""
+    peers: Path | None = None
+    """A folder with every client's public key, as `<id>.pem`."""
+    state_dir: Path | None = None
+    """Keeps what it remembers, and its finished update, across a restart."""
+    plugins: OneOrMore[str] = Field(default_factory=list)
+    """Functions that register client halves, as `package.module:function`."""
+
+    @property
+    def demanded_protocol(self) -> str | None:
+        return self.protocol or ("secure" if self.identity or self.peers else None)

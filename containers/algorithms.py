@@ -1,0 +1,57 @@
+"""The protocols and stages, their round kernels and their client halves. Each loads when it is chosen."""
+
+from ..app import algorithms, rounds
+
+
+def _core(**references: str) -> dict[str, str]:
+    return {key: f"{rounds.__name__}.{reference}" for key, reference in references.items()}
+
+
+def _algorithms(**references: str) -> dict[str, str]:
+    return {key: f"{algorithms.__name__}.{reference}" for key, reference in references.items()}
+
+
+PROTOCOLS = _core(federated="protocol:Protocol") | _algorithms(
+    hybrid="hybrid.server:Hybrid",
+    parameter_server="parameter_server.server:ParameterServer",
+    buffered="buffered.server:Buffered",
+    secure="secure.server:Secure",
+)
+
+COMPRESSIONS = _algorithms(int8="compression.server:Int8", top_k="compression.server:TopK")
+
+CORRECTIONS = _algorithms(fedprox="fedprox.server:FedProx", scaffold="scaffold.server:Scaffold")
+
+MECHANISMS = _algorithms(gaussian="gaussian.server:Gaussian")
+
+# A client half goes by the `name` of its server half.
+STAGE_HALVES = _algorithms(
+    compression="compression.client:Compressor",
+    scaffold="scaffold.client:ControlVariate",
+    privacy="gaussian.client:Privatiser",
+)
+
+PROTOCOL_HALVES = _algorithms(secure="secure.client:Masking")
+
+WORKER = "algorithms.hybrid.client:Worker"
+
+ROUND_KERNELS = _core(
+    start_job="kernels:StartJobKernel",
+    get_model="kernels:GetModelKernel",
+    get_package="kernels:GetPackageKernel",
+    update_model="kernels:UpdateModelKernel",
+    push_metrics="kernels:PushMetricsKernel",
+    pull_rows="rows:PullRowsKernel",
+    push_rows="rows:PushRowsKernel",
+) | _algorithms(
+    pull_weights="hybrid.server:PullWeightsKernel",
+    push_weights="hybrid.server:PushWeightsKernel",
+    exchange_keys="secure.kernels:ExchangeKeysKernel",
+    get_keys="secure.kernels:GetKeysKernel",
+    share_secrets="secure.kernels:ShareSecretsKernel",
+    get_secrets="secure.kernels:GetSecretsKernel",
+    get_client_list="secure.kernels:GetClientListKernel",
+    push_list_signature="secure.kernels:PushListSignatureKernel",
+    get_list_signatures="secure.kernels:GetListSignaturesKernel",
+    reconstruct_secrets="secure.kernels:ReconstructSecretsKernel",
+)

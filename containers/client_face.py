@@ -1,0 +1,92 @@
+"""`ky.Client`, which loads its container only when one is made."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from ..app.client.session import attend_to_the_end
+from ..app.client.tables import RemoteTable
+from ..app.messages.training import Evaluate, Train
+from ..app.tensors.model import Array
+from ..config.client import ClientSettings
+
+if TYPE_CHECKING:
+    from .client import ClientContainer
+
+File = str | os.PathLike[str] | None
+
+
+class Client:
+    """Takes part in a served job. Override the providers of its `container` to change how.
+
+    A server that is away, or a transfer that is cut, is tried again for up to `patience` seconds. An `https`
+    server is verified against `ca`, or else the system's authorities. `cert` and `key` are the client's own
+    certificate. With a `protocol`, it takes part under no other. `identity` is its Ed25519 key for protocol
+    secure, and `peers` a folder of public keys. A `state_dir` keeps what it remembers across a restart.
+    `plugins` register client halves, besides those that are installed.
+    """
+
+    container: "ClientContainer"
+
+    def __init__(
+        self,
+        url: str,
+        client_id: str | None = None,
+        token: str | None = None,
+        *,
+        patience: float | str = 600.0,
+        ca: File = None,
+        cert: File = None,
+        key: File = None,
+        protocol: str | None = None,
+        identity: File = None,
+        peers: File = None,
+        state_dir: File = None,
+        plugins: Sequence[str] = (),
+    ) -> None:
+        self._use(
+            ClientSettings(
+                url=str(url),
+                client_id=client_id,
+                token=token,
+                patience=patience,
+                ca=ca,
+                cert=cert,
+                key=key,
+                protocol=protocol,
+                identity=identity,
+                peers=peers,
+                state_dir=state_dir,
+                plugins=plugins,
+            )
+        )
+
+    @classmethod
+    def from_settings(cls, settings: ClientSettings) -> Self:
+        client = cls.__new__(cls)
+        client._use(settings)
+        return client
+
+    def run(self, train: Train, evaluate: Evaluate | None = None) -> dict[str, Array]:
+        """Trains whenever it is selected, until the job ends, and returns the final model.
+
+        `evaluate` is given each model before it is trained on, and the final one.
+        """
+        container = self.container
+        with container.memory() as memory:
+            return attend_to_the_end(container.participant(train, evaluate, memory), container.retries())
+
+    def refine(self, train: Train) -> dict[str, Array]:
+        """Trains on each aggregate, as the worker of `protocol: hybrid`, and returns the final model."""
+        return attend_to_the_end(self.container.worker(train), self.container.retries())
+
+    def table(self, name: str) -> RemoteTable:
+        """Returns one of the job's embedding tables."""
+        return self.container.table(name)
+
+    def _use(self, settings: ClientSettings) -> None:
+        from .client import ClientContainer
+
+        self.container = ClientContainer()
+        self.container.settings.set_provides(settings)  # type: ignore[attr-defined]
+        self.container.checked()

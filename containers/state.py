@@ -1,0 +1,25 @@
+"""The stores of a job's state."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dependency_injector.providers import Factory, ThreadSafeSingleton
+
+from ..app.state.folder import FolderStore
+from ..app.state.memory import MemoryStateStore, Shelf
+from ..app.state.store import StateStore
+from ..config.settings import Settings
+
+STATE_STORES: dict[str, Any] = {
+    "folder": FolderStore,
+    "memory": Factory(MemoryStateStore, shelf=ThreadSafeSingleton(Shelf)),  # a shelf for each container
+}
+
+
+def chosen_store(
+    settings: Settings, stores: Callable[..., StateStore], state_dir: Path | None = None
+) -> StateStore:
+    """Builds the store that `state` chooses. A `state_dir` takes the place of `job.state_dir`."""
+    job = settings.job.model_copy(update={"state_dir": Path(state_dir)}) if state_dir else settings.job
+    return stores(settings.state.kind, job)

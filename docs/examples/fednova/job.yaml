@@ -1,0 +1,2 @@
+job: {task: digits, iterations: 20}
+correction: [fednova, fedprox]

@@ -1,0 +1,9 @@
+from kernelyard_fednova import FedNova, ReportSteps
+
+from kernelyard.app.testing import StageContract
+
+
+class TestFedNova(StageContract):
+    family = "corrections"
+    implementation = FedNova
+    client = ReportSteps

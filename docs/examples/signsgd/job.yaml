@@ -1,0 +1,2 @@
+job: {task: digits, iterations: 40}
+compression: sign

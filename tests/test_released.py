@@ -1,0 +1,47 @@
+"""Programs that follow the manual of the last release keep working."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+RELEASE = "3d38789"
+PAGES = (
+    "aggregating configuring dask efficiency extending overriding privacy protocol pytorch reports running"
+)
+PAGES += " serving splitting tables"
+
+CLIENT = """
+import sys, kernelyard as ky
+assert "released" in ky.__file__
+final = ky.Client(sys.argv[1], token=sys.argv[2]).run(
+    lambda model, plan: ky.Update({"w": model["w"] + plan.step}, 3, {"loss": 1}),
+    lambda model, plan: {"seen": 1}
+)
+print(final["w"][0])
+"""
+
+
+@pytest.fixture(scope="module")
+def released(root, tmp_path_factory):
+    """The release's source, as the folder `kernelyard`."""
+    folder = tmp_path_factory.mktemp("released") / "kernelyard"
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=root, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    folder.mkdir()
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
+
+
+def test_its_client_can_join_a_plain_job(released, served, shell):
+    service = served({"w": np.zeros(2)}, job={"iterations": 3, "plan": {"step": 2}}, rounds={"clients": 1})
+    arguments = service.url, service.tokens.issue("old")
+    assert shell("python", "-c", CLIENT, *arguments, PYTHONPATH=str(released.parent)).stdout == "6.0\n"
+    assert service.status()["evaluation"] == {"iteration": 3, "clients": 1, "metrics": {"seen": 1}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES.split())])
+def test_the_examples_of_its_manual_run_unchanged(released, run_page, page):
+    assert run_page(released / page)
