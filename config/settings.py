@@ -129,6 +129,8 @@ class ServerSettings(Section):
     stall: Seconds = 30.0
     """An upload that sends nothing for this long is refused."""
     tls: TlsSettings | None = None
+    enrolment: Path | None = None
+    """A folder of tokens and certificates that several jobs share. By default each job has its own."""
 
 
 class SimulationSettings(Section):

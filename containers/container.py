@@ -19,8 +19,6 @@ from ..app.kernels.aggregation.kernel import AggregationKernel
 from ..app.kernels.optimizers.kernel import OptimizerKernel
 from ..app.kernels.params_info import serves
 from ..app.messages.task import Task, first_model
-from ..app.observers.log import Log
-from ..app.observers.summary import SummaryWriter
 from ..app.pool import Pool
 from ..app.rounds import hooks
 from ..app.rounds.choosing import Algorithms, chosen_protocol, chosen_stages
@@ -51,10 +49,10 @@ from .family import Family
 from .inspection import description
 from .kernels import AGGREGATIONS, OPTIMIZERS
 from .matched import MatchedSelector, Matcher
-from .observers import chosen_observers
+from .observers import chosen_observers, observers_with
 from .references import deferred
 from .split import OPERATOR_INFOS
-from .state import STATE_STORES, chosen_store
+from .state import STATE_STORES, chosen_store, chosen_tokens
 from .tasks import TASKS, chosen_task, first_model_of
 from .two_sided import TwoSided
 
@@ -129,7 +127,7 @@ class Container(TypedContainer):
         STATE_STORES, interface=StateStore, chosen=Setting(checked, "state")
     )
     observers: Family[Observe] = Family(
-        {"log": Log, "summary": Factory(SummaryWriter, Callable(description, owner(checked)).provider)},
+        observers_with(Callable(description, owner(checked)).provider),
         chosen=Setting(checked, "observers"),
     )
     tasks: Family[Task] = Family(TASKS, interface=Task, chosen=Setting(checked, "job.task"))
@@ -205,7 +203,7 @@ class Container(TypedContainer):
     )
 
     # A job over HTTP.
-    tokens: Provider[Tokens] = Factory(Tokens, state_store)
+    tokens: Provider[Tokens] = Callable(chosen_tokens, checked, state_store.provider)
     authenticator: Provider[Authenticator] = Selector(
         Setting(checked, "server.auth"), token=Callable(by_token, tokens), none=Object(by_claim)
     )

@@ -1,13 +1,23 @@
-"""Chooses a job's observers."""
+"""The observers, and which of them a job has."""
 
 from collections.abc import Callable
+from typing import Any
 
+from dependency_injector.providers import Factory, Provider
+
+from ..app.observers.log import Log
 from ..app.observers.on_commit import CommitHook
+from ..app.observers.summary import SummaryWriter
 from ..app.rounds.hooks import OnCommit
 from ..app.rounds.observer import Observe
 from ..config.settings import Settings
 
 _ALWAYS = ("log", "summary")
+
+
+def observers_with(describe: Provider[Any]) -> dict[str, Any]:
+    """Returns the kinds. `describe` provides a function that gives the container's settings and wiring."""
+    return {"log": Log, "summary": Factory(SummaryWriter, describe)}
 
 
 def chosen_observers(

@@ -9,6 +9,7 @@ from dependency_injector.providers import Factory, ThreadSafeSingleton
 from ..app.state.folder import FolderStore
 from ..app.state.memory import MemoryStateStore, Shelf
 from ..app.state.store import StateStore
+from ..app.state.tokens import Tokens
 from ..config.settings import Settings
 
 STATE_STORES: dict[str, Any] = {
@@ -23,3 +24,7 @@ def chosen_store(
     """Builds the store that `state` chooses. A `state_dir` takes the place of `job.state_dir`."""
     job = settings.job.model_copy(update={"state_dir": Path(state_dir)}) if state_dir else settings.job
     return stores(settings.state.kind, job)
+
+
+def chosen_tokens(settings: Settings, stores: Callable[[], StateStore]) -> Tokens:
+    return Tokens(stores())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from ..tensors.source import Published
+from .metrics import Metric
 
 
 class Record(BaseModel, frozen=True):
@@ -18,8 +19,12 @@ class Record(BaseModel, frozen=True):
     clients: list[str] = []
     """The clients whose updates it holds."""
     weight: float = 0.0
-    metrics: dict[str, float] = {}
+    metrics: dict[str, Metric] = {}
     """Their training metrics, combined by weight."""
+    client_metrics: dict[str, dict[str, Metric]] = {}
+    """Each one's own, unless privacy withholds them."""
+    missed: dict[str, str] = {}
+    """The reason for each selected client whose update it doesn't hold."""
     privacy: dict[str, float | None] = {}
     """What the stages report, such as the `epsilon` spent so far. None stands for no bound."""
 

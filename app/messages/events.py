@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .commit import Commit
+from .metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Reported(Event):
     client: str
     iteration: int
     weight: float
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, Metric]
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,15 @@ class Refused(Event):
     kernel: str
     code: str
     message: str
+
+
+@dataclass(frozen=True)
+class Missed(Event):
+    """A selected client has lost its place, or its iteration has ended without its update."""
+
+    client: str
+    iteration: int
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,18 @@ class Evaluated(Event):
 
     iteration: int
     clients: int
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, Metric]
+    held_out: bool = False
+    """True if it is the task's own evaluation, on data that is no client's."""
+
+
+@dataclass(frozen=True)
+class Steered(Event):
+    """An admin or the host has asked for an `action`: `pause`, `resume`, `stop`, or `drop` of a `client`."""
+
+    by: str
+    action: str
+    client: str | None = None
 
 
 @dataclass(frozen=True)

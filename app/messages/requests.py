@@ -2,23 +2,19 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, SkipValidation, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, SkipValidation
 from pydantic.json_schema import SkipJsonSchema
 
 from ...config.options import Options
+from .metrics import Metrics
 
 MAX_JSON_BYTES = 1 << 20
-MAX_METRICS = 64
 MAX_ROW_BYTES = 1 << 28
 
 Tensors = Annotated[SkipJsonSchema[SkipValidation[Any]], Field(exclude=True, repr=False)]
 """The type of a field named `tensors`: a model, which travels beside the JSON as safetensors."""
 
 Weight = Annotated[float, Field(ge=0)]
-Metrics = Annotated[
-    dict[Annotated[str, StringConstraints(min_length=1, max_length=100)], float],
-    Field(max_length=MAX_METRICS),
-]
 
 
 class Reply(BaseModel):

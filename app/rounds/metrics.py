@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from ..messages.metrics import Metric
+
 MAX_NAMES = 1024
 
 
@@ -11,10 +13,14 @@ class WeightedMetrics:
     def __init__(self) -> None:
         self.clients: dict[str, float] = {}
         """Each client's weight."""
-        self.means: dict[str, float] = {}
+        self.means: dict[str, Metric] = {}
+        self.by_client: dict[str, dict[str, Metric]] = {}
+        """The metrics of each client that has given any."""
         self._weights: dict[str, float] = {}
 
-    def add(self, client: str, metrics: Mapping[str, float], weight: float) -> None:
+    def add(self, client: str, metrics: Mapping[str, Metric], weight: float) -> None:
+        if metrics:
+            self.by_client[client] = dict(metrics)
         self.clients[client] = weight
         for name, value in metrics.items():
             if weight and (name in self.means or len(self.means) < MAX_NAMES):

@@ -1,7 +1,9 @@
 """State in a folder, where each commit is a subfolder that appears in one rename."""
 
 import json
+import os
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -99,13 +101,16 @@ class FolderStore(StateStore):
 
     def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
         path = self.folder / name
-        draft = path.with_name(path.name + _DRAFT)
+        draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}{_DRAFT}")
         with as_state_error(f"write {path}"):
             if not path.parent.exists():
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 sync_folder(self.folder)
-            write_file(draft, pieces)
-            draft.replace(path)
+            try:
+                write_file(draft, pieces)
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
             sync_folder(path.parent)
 
     def get(self, name: str) -> bytes | None:

@@ -10,6 +10,7 @@ from ..messages.identity import ROLES, Identity, Role, checked_id
 from .store import StateStore
 
 _GROUP = "tokens"
+_MARK = "tokens/changed"
 
 
 class Tokens:
@@ -17,6 +18,7 @@ class Tokens:
 
     def __init__(self, store: StateStore) -> None:
         self._store = store
+        self._current: tuple[bytes | None, frozenset[Identity]] | None = None
 
     def issue(self, client: str, role: Role = "client") -> str:
         """Returns a new token. Only its hash is stored, so it can't be shown again."""
@@ -25,6 +27,7 @@ class Tokens:
         identity = Identity(checked_id(client), role)
         token = f"ky_{secrets.token_urlsafe(32)}"
         self._store.put(_name_of(token), [json.dumps(asdict(identity)).encode()])
+        self._note_change()
         return token
 
     def revoke(self, client: str) -> int:
@@ -36,7 +39,15 @@ class Tokens:
             raise UnknownKindError(f"{client!r} has no token. {suggest(client, holders)}")
         for name in names:
             self._store.delete(name)
+        self._note_change()
         return len(names)
+
+    def current(self) -> frozenset[Identity]:
+        """Returns those who hold a valid token. It is cheap, and is the same object until they change."""
+        mark = self._store.get(_MARK)
+        if self._current is None or self._current[0] != mark:
+            self._current = mark, frozenset(self._stored().values())
+        return self._current[1]
 
     def holders(self) -> list[Identity]:
         return sorted(self._stored().values(), key=lambda identity: identity.client)
@@ -44,6 +55,9 @@ class Tokens:
     def verify(self, token: str) -> Identity | None:
         """Returns the token's holder, or None if it is unknown."""
         return self._read(_name_of(token))
+
+    def _note_change(self) -> None:
+        self._store.put(_MARK, [secrets.token_hex(8).encode()])
 
     def _stored(self) -> dict[str, Identity]:
         identities = {name: self._read(name) for name in self._store.names(_GROUP) if name.endswith(".json")}
