@@ -1,1 +1,1 @@
-"""One HTML page about stored runs."""
+"""HTML pages: a report about stored runs, and the live page of a served job."""

@@ -2,7 +2,7 @@
 
 import io
 import math
-import re
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..messages.commit import Record
 from .runs import Curve
+from .text import label, natural_order
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -29,28 +30,53 @@ _STYLE = {
 }
 _MAX_CELLS = 400
 _MAX_LABELS = 20
+_MAX_POINTS = 600
+
+# Matplotlib's settings and the filters of warnings belong to the whole process.
+_DRAWING = threading.Lock()
 
 
 def colour(run: int) -> str:
     return str(matplotlib.colors.to_hex(matplotlib.colormaps["tab10"](run % 10)))
 
 
-def curves(title: str, by_run: Mapping[int, Curve], names: Sequence[str]) -> Markup:
-    """Returns a chart with a line for each run. The keys of `by_run` are positions in `names`."""
+def curves(
+    title: str, by_run: Mapping[int, Curve], names: Sequence[str] = (), best: tuple[int, float] | None = None
+) -> Markup:
+    """Returns a chart with a line for each run.
+
+    With `names` it has a legend, and the keys of `by_run` are positions in them. `best` is a point to mark.
+    """
     svg = io.StringIO()
     with _axes(title, svg) as axes:
         lines = []
         for run, curve in by_run.items():
             marker = "." if len(curve) < 30 else ""
-            lines += axes.plot(list(curve), list(curve.values()), color=colour(run), marker=marker)
-        axes.legend(lines, [_label(names[run]) for run in by_run], frameon=False)
+            lines += axes.plot(*_thinned(curve).T, color=colour(run), marker=marker)
+        if names:
+            axes.legend(lines, [label(names[run]) for run in by_run], frameon=False)
+        if best:
+            star = axes.plot(*best, "*", color="#d98a00", markersize=11)
+            axes.legend(star, ["best"], frameon=False)
         axes.grid(alpha=0.25)
     return _inline(svg)
 
 
+def _thinned(curve: Curve) -> Any:
+    """Returns a curve's points as rows. Of a long one it keeps the ends, and each stretch's extremes."""
+    points = np.array(list(curve.items()), float)
+    if len(points) <= _MAX_POINTS:
+        return points
+    kept = {0, len(points) - 1}
+    for stretch in np.array_split(np.arange(len(points)), _MAX_POINTS // 2):
+        values = points[stretch, 1]
+        kept |= {stretch[values.argmin()], stretch[values.argmax()]}
+    return points[sorted(kept)]
+
+
 def participation(title: str, history: Sequence[Record], run: int) -> Markup:
     """Returns a grid of clients by iterations. If there are too many, one cell stands for several."""
-    clients = sorted({client for record in history for client in record.clients}, key=_natural_order)
+    clients = sorted({client for record in history for client in record.clients}, key=natural_order)
     rows = {client: row for row, client in enumerate(clients)}
     first = history[0].iteration
     last = history[-1].iteration
@@ -69,18 +95,18 @@ def participation(title: str, history: Sequence[Record], run: int) -> Markup:
             axes.hlines(np.arange(top, bottom), left, right, "white", linewidth=0.6)
             axes.vlines(np.arange(left, right), top, bottom, "white", linewidth=0.6)
         shown = range(0, len(clients), math.ceil(len(clients) / _MAX_LABELS))
-        axes.set_yticks(shown, [_label(clients[row]) for row in shown], fontsize=7)
+        axes.set_yticks(shown, [label(clients[row]) for row in shown], fontsize=7)
     return _inline(svg)
 
 
 @contextmanager
 def _axes(title: str, svg: io.StringIO) -> Iterator[Any]:
     """Yields axes to draw on, and writes their figure to `svg` when the block ends."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    with _DRAWING, matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser brings its own fonts
         figure = Figure((4.0, 2.8), layout="constrained")
         axes = figure.subplots()
-        axes.set(title=_label(title, 40), xlabel="iteration")
+        axes.set(title=label(title, 40), xlabel="iteration")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         yield axes
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
@@ -90,12 +116,3 @@ def _inline(svg: io.StringIO) -> Markup:
     """Drops the XML prologue. The rest is safe markup, since Matplotlib has escaped the text in it."""
     _, tag, rest = svg.getvalue().partition("<svg")
     return Markup(tag + rest)
-
-
-def _label(name: str, max_length: int = 32) -> str:
-    name = name if name.isprintable() else ascii(name)
-    return name if len(name) <= max_length else f"{name[: max_length // 2]}…{name[-max_length // 2 :]}"
-
-
-def _natural_order(name: str) -> str:
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)

@@ -1,17 +1,15 @@
 """Lays runs out as one page that needs no network and runs no script."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
-
-from jinja2 import Environment, StrictUndefined
 
 from ..cost.ledger import whole_costs
 from ..state.summary import Totals
 from . import charts
 from .runs import Run
+from .sections import commonest_metrics, missed
+from .templates import render
 
 _MAX_METRICS = 12
 _MAX_CLIENTS = 50
@@ -19,19 +17,17 @@ _MAX_CLIENTS = 50
 
 def page(runs: Sequence[Run]) -> str:
     """Returns the HTML of a report that compares these runs."""
-    environment = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"figure": _format_number, "colour": charts.colour, "costs": _cost_table}
     names = [run.name for run in runs]
-    metrics = {kind: _commonest_metrics(runs, kind) for kind in ("evaluation", "training")}
+    metrics = {kind: commonest_metrics(runs, kind, _MAX_METRICS) for kind in ("evaluation", "training")}
     curves = [_chart(runs, kind, metric) for kind in metrics for metric in metrics[kind]]
     spent = {number: run.epsilon for number, run in enumerate(runs) if run.epsilon}
     settings = {
         key: [_setting_text(run, key) for run in runs] for run in runs for key in run.summary.settings
     }
-    template = (files(__package__) / "page.html").read_text("utf-8")
-    return environment.from_string(template).render(
+    return render(
+        "page.html",
+        costs=_cost_table,
+        missed=[missed(run.history) for run in runs],
         runs=runs,
         headline=metrics["evaluation"][:4],
         curves=curves,
@@ -59,14 +55,6 @@ def _chart(runs: Sequence[Run], kind: str, metric: str) -> str:
     return charts.curves(f"{metric} ({kind})", by_run, [run.name for run in runs])
 
 
-def _commonest_metrics(runs: Sequence[Run], kind: str) -> list[str]:
-    """Returns the metrics with the most points. Clients name them, so there may be any number."""
-    points: Counter[str] = Counter()
-    for run in runs:
-        points.update({metric: len(curve) for metric, curve in getattr(run, kind).items()})
-    return sorted(metric for metric, _ in points.most_common(_MAX_METRICS))
-
-
 def _setting_text(run: Run, key: str) -> str:
     """Returns a setting as text, or `?` if the run recorded no settings."""
     if not run.summary.settings:
@@ -84,9 +72,3 @@ def _cost_table(totals: Totals) -> dict[str, Any]:
     ranked_by = next((kind for kind in kinds if kind != "requests"), "requests")
     ranked = sorted(rows.items(), key=lambda item: -item[1].get(ranked_by, 0))
     return {"kinds": kinds, "rows": ranked[:_MAX_CLIENTS], "more": len(ranked[_MAX_CLIENTS:])}
-
-
-def _format_number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
