@@ -1,10 +1,10 @@
 """Lets a Flower `NumPyClient` take part in a job."""
 
-from collections.abc import Mapping, Sequence, Sized
-from numbers import Real
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from ..errors import TensorError
+from ..messages.metrics import sifted
 from ..messages.training import Evaluation, Plan, Update
 from ..tensors.model import Array, Model, as_model
 
@@ -37,11 +37,11 @@ class FlowerClient:
 
     def train(self, model: dict[str, Array], plan: Plan) -> Update:
         parameters, examples, metrics = self._client.fit(self.parameters(model), dict(plan))
-        return Update(self._named(parameters), examples, _numbers(metrics))
+        return Update(self._named(parameters), examples, metrics)
 
     def evaluate(self, model: dict[str, Array], plan: Plan) -> Evaluation:
         loss, examples, metrics = self._client.evaluate(self.parameters(model), dict(plan))
-        return Evaluation(_numbers({"loss": loss, **metrics}), examples)
+        return Evaluation({"loss": loss, **sifted(metrics)}, examples)
 
     def _names_of(self, arrays: Sized) -> Sequence[str]:
         return self._names or [str(position) for position in range(len(arrays))]
@@ -51,8 +51,3 @@ class FlowerClient:
         if len(names) != len(parameters):
             raise TensorError(f"the Flower client gave {len(parameters)} arrays for {len(names)} names")
         return as_model(dict(zip(names, parameters, strict=True)))
-
-
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Flower's metrics may also be text or bytes, which have no mean."""
-    return {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}

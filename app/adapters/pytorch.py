@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import TaskError, TensorError
 from ..extras import needs_extra
+from ..messages.metrics import sifted
 from ..messages.task import Share, Task
 from ..messages.training import Evaluate, Plan, Train, Update
 from ..tensors.model import Array, Model, Shapes, as_model, dtype_of, writable_copy
@@ -21,7 +22,7 @@ with needs_extra("torch", "the PyTorch adapter"):
 
 from .drift import corrected
 
-Fitted = int | tuple[int, Mapping[str, float]]
+Fitted = int | tuple[int, Mapping[str, Any]]
 """`fit` returns the number of examples, alone or with metrics."""
 
 
@@ -137,7 +138,7 @@ class TorchTask(Task):
     def fit(self, module: Any, plan: Plan, share: Share) -> Fitted:
         """Trains on one client's share, and returns the number of examples, or that and metrics."""
 
-    def test(self, module: Any) -> Mapping[str, float]:
+    def test(self, module: Any) -> Mapping[str, Any]:
         """Returns the module's metrics on held-out data."""
         return {}
 
@@ -190,17 +191,16 @@ def _seeded(seed: Any) -> Iterator[None]:
         yield
 
 
-def _parse_fit_result(result: Any) -> tuple[float, Mapping[str, float]]:
+def _parse_fit_result(result: Any) -> tuple[float, Mapping[str, Any]]:
     """Returns the number of examples and the metrics in what `fit` returned."""
     has_metrics = isinstance(result, tuple) and len(result) == 2
     weight, metrics = result if has_metrics else (result, {})
     if getattr(weight, "shape", None) == ():
         weight = weight.item()
-    if not (isinstance(weight, int) and isinstance(metrics, Mapping)):
+    if not (isinstance(weight, int) and isinstance(metrics, Mapping | None)):
         raise TaskError(f"fit should return the number of examples, or that and metrics, not {result!r:.100}")
-    return weight, {
-        name: value.detach() if torch.is_tensor(value) else value for name, value in metrics.items()
-    }
+    # The numbers are read now, so that no metric keeps a graph alive or changes with the module.
+    return weight, sifted(metrics)
 
 
 def _is_constant(tensor: Any) -> bool:

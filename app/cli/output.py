@@ -14,6 +14,8 @@ from rich.console import Console, RenderableType
 from rich.logging import RichHandler
 from rich.table import Column, Table
 
+from ..messages.metrics import Metric
+
 
 @dataclass(frozen=True)
 class Report:
@@ -54,13 +56,22 @@ def only_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def figures(metrics: Mapping[str, float]) -> str:
+def figures(metrics: Mapping[str, Metric]) -> str:
     """Format metrics on one line. Clients name them, so a name that could steer a terminal is escaped."""
     parts = []
     for name, value in metrics.items():
         safe_name = name if name.isprintable() else ascii(name)
-        parts.append(f"{safe_name} {value:.4g}")
+        parts.append(f"{safe_name} {_briefly(value)}")
     return "  ".join(parts)
+
+
+def _briefly(value: Metric) -> str:
+    """Format a number, or a list. A long list shows its first three numbers and its length."""
+    if not isinstance(value, list):
+        return f"{value:.4g}"
+    if len(value) <= 4:
+        return f"[{', '.join(map(_briefly, value))}]"
+    return f"[{', '.join(map(_briefly, value[:3]))}, ... {len(value)} in all]"
 
 
 @contextmanager

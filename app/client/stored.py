@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from ...config.settings import JobSettings
 from ..errors import StateError, TensorError
+from ..messages.metrics import Metric
 from ..messages.training import Update
 from ..state.folder import FolderStore
 from ..tensors.model import as_model, writable_copy
@@ -23,7 +24,7 @@ class _Unsent(BaseModel):
     iteration: int
     terms: dict[str, Any]
     weight: float
-    metrics: dict[str, float]
+    metrics: dict[str, Metric]
 
 
 class _About(BaseModel):

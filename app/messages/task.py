@@ -59,7 +59,7 @@ class Task(Configurable, ABC):
     def train(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
         """Trains on one client's share of the data. The model is a copy, free to be changed."""
 
-    def evaluate(self, model: dict[str, Array]) -> Mapping[str, float]:
+    def evaluate(self, model: dict[str, Array]) -> Mapping[str, Any]:
         """Returns metrics on held-out data."""
         return {}
 
@@ -93,7 +93,7 @@ def trainer(
 
 
 def evaluator(task: Task) -> Callable[[dict[str, Array], Plan], Mapping[str, float]]:
-    def evaluate(model: dict[str, Array], plan: Plan) -> Mapping[str, float]:
+    def evaluate(model: dict[str, Array], plan: Plan) -> Mapping[str, Any]:
         with as_task_error(f"{type(task).__name__}.evaluate"):
             return task.evaluate(model)
 

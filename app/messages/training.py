@@ -1,6 +1,5 @@
 """What the user's training and evaluation functions are given, and what they return."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 from ...config.options import validate
 from ..errors import SettingsError, TaskError, suggest
 from ..tensors.model import Array, Model
+from .metrics import finite_metrics as finite_metrics
 from .requests import Request
 
 R = TypeVar("R", bound=Request)
@@ -32,7 +32,8 @@ class Update:
 
     model: Model
     weight: float = 1.0
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """Numbers, or lists, arrays or tensors of numbers. Anything else is left out, with a warning."""
     step_size: float | None = None
     """The sum of the learning rates of the local steps, which some corrections need."""
 
@@ -41,12 +42,12 @@ class Update:
 class Evaluation:
     """How a model does on a client's data. The weight is usually the number of examples."""
 
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, Any]
     weight: float = 1.0
 
 
 Train = Callable[[dict[str, Array], Plan], Update]
-Evaluate = Callable[[dict[str, Array], Plan], Evaluation | Mapping[str, float]]
+Evaluate = Callable[[dict[str, Array], Plan], Evaluation | Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,6 @@ class Training:
         return result
 
 
-def finite_metrics(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Returns metrics as plain floats. JSON has no NaN or infinity, so those are left out."""
-    try:
-        return {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
-    except (AttributeError, TypeError, ValueError) as error:
-        raise TaskError(f"metrics should map names to numbers, not {metrics!r:.200}") from error
-
-
 def as_evaluation(result: object) -> Evaluation:
     """Returns what an `evaluate` function gave. Raises a `TaskError` unless that holds metrics."""
     if isinstance(result, Mapping):
@@ -86,7 +79,7 @@ def as_evaluation(result: object) -> Evaluation:
 
 
 def as_request(kind: type[R], result: Update | Evaluation, **fields: Any) -> R:
-    """Returns a request with a result's weight and metrics. Raises a `TaskError` if they can't be sent."""
+    """Returns a request with a result's weight and metrics. Raises a `TaskError` if the weight is bad."""
     try:
         return validate(kind, {"weight": result.weight, "metrics": finite_metrics(result.metrics), **fields})
     except SettingsError as error:

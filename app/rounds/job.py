@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from ..errors import Refusal
 from ..messages import events
 from ..messages.commit import Commit
+from ..messages.metrics import Metric
 from .context import Context
 from .evaluations import Evaluations
 from .hooks import Clock, Draw
@@ -152,7 +153,7 @@ class Job:
             raise NotYet
         raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
 
-    def add_evaluation(self, client: str, metrics: Mapping[str, float], weight: float) -> None:
+    def add_evaluation(self, client: str, metrics: Mapping[str, Metric], weight: float) -> None:
         """Takes an evaluation of the last commit."""
         current = self.evaluations.current
         current.add(client, metrics, weight)

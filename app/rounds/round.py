@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ..aggregator.accumulator import Accumulator
 from ..errors import Refusal, TensorError
 from ..messages.commit import Record
+from ..messages.metrics import Metric
 from ..messages.requests import UpdateModel
 from ..tensors.model import Model, Summed
 from .context import Context
@@ -117,7 +118,7 @@ class Round:
         """Returns an upload as the accumulator should see it."""
         return self.stages.incoming(tensors, self.context.commit.model)
 
-    def accept(self, client: str, update: UpdateModel) -> tuple[float, Mapping[str, float]]:
+    def accept(self, client: str, update: UpdateModel) -> tuple[float, Mapping[str, Metric]]:
         """Takes an admitted update, and returns the weight and the metrics that it was recorded with.
 
         If the update doesn't fit, this raises a `TensorError` and leaves no trace.

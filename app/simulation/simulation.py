@@ -9,6 +9,7 @@ from pathlib import Path
 from ...config.settings import Settings
 from ..client.participant import Attendee
 from ..cost.ledger import Costs
+from ..messages.metrics import Metric
 from ..messages.requests import PushMetrics
 from ..messages.task import Task, evaluator
 from ..messages.training import Plan, as_evaluation, as_request
@@ -23,7 +24,7 @@ from .local import LocalClients
 from .memories import Memories
 from .population import Population
 
-OnProgress = Callable[[int, dict[str, float]], object]
+OnProgress = Callable[[int, dict[str, Metric]], object]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Result:
 
     iterations: int
     resumed_from: int
-    metrics: dict[str, float]
+    metrics: dict[str, Metric]
     model: Path | None
     state_dir: Path | None
     costs: dict[str, Costs]
@@ -113,7 +114,7 @@ class Simulation:
             last, start, metrics, store.model_path(last), store.folder, ledger.by_kernel(), ledger.by_client()
         )
 
-    def _evaluate(self, coordinator: Coordinator) -> dict[str, float]:
+    def _evaluate(self, coordinator: Coordinator) -> dict[str, Metric]:
         """The task's held-out data is no client's, so its metrics are never withheld."""
         job = coordinator.job
         result = as_evaluation(evaluator(self.task)(writable_copy(job.commit.model), Plan()))

@@ -7,6 +7,7 @@ from ....config.options import Options as BaseOptions
 from ....config.settings import Settings
 from ...errors import Refusal
 from ...messages.commit import Commit
+from ...messages.metrics import Metric
 from ...messages.requests import UpdateModel
 from ...rounds.protocol import Protocol
 from ...rounds.round import Opening, Round
@@ -94,7 +95,7 @@ class BufferedRound(Round):
         extras = {name: tensors[name] for name in tensors if name not in base.model}
         return self.context.parameters().moved(change, {**self.context.commit.model, **extras})
 
-    def accept(self, client: str, update: UpdateModel) -> tuple[float, Mapping[str, float]]:
+    def accept(self, client: str, update: UpdateModel) -> tuple[float, Mapping[str, Metric]]:
         recorded = super().accept(client, update)
         del self._flights[client]
         return recorded

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ...errors import TensorError
-from ...messages.training import Plan, Training, Update, finite_metrics
+from ...messages.metrics import sifted
+from ...messages.training import Plan, Training, Update
 from ...tensors.model import Array, Model, Summed, read_only
 from ...tensors.wire import decode, encode
 from ..clients import SimulatedClient
@@ -80,7 +81,8 @@ def train(blueprint: Blueprint, orders: list[Order], may_sum: bool, shipment: Sh
     for order in map(deepcopy, orders):  # the arguments stay as they were, in case it runs again
         client = SimulatedClient(parts.task, settings, order.index, order.state)
         update = Training(client, model, order.plan).run()
-        update = replace(update, metrics=finite_metrics(update.metrics))
+        # The simulation's own process warns of what is left out, since nobody reads a worker's log.
+        update = replace(update, metrics=sifted(update.metrics))
         # One that the job would refuse travels whole, and is refused there.
         with suppress(TensorError, TypeError):
             if accumulator and update.weight <= settings.rounds.max_weight:

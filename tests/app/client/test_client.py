@@ -73,7 +73,6 @@ def test_it_gives_up_after_its_patience(port):
         (lambda model, plan: model, "should return kernelyard.Update"),
         (lambda model, plan: ky.Update({"w": model["w"]}), "'h' is missing"),
         (lambda model, plan: ky.Update(model, -1), "weight: should be greater"),
-        (lambda model, plan: ky.Update(model, metrics={"loss": "low"}), "names to numbers"),
     ],
 )
 def test_a_mistake_in_training_is_raised_and_not_retried(served, train, message):
