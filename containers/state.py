@@ -10,7 +10,7 @@ from ..app.state.folder import FolderStore
 from ..app.state.memory import MemoryStateStore, Shelf
 from ..app.state.store import StateStore
 from ..app.state.tokens import Tokens
-from ..config.settings import Settings
+from ..config.settings import JobSettings, Settings
 
 STATE_STORES: dict[str, Any] = {
     "folder": FolderStore,
@@ -27,4 +27,6 @@ def chosen_store(
 
 
 def chosen_tokens(settings: Settings, stores: Callable[[], StateStore]) -> Tokens:
-    return Tokens(stores())
+    """Keeps the tokens in the folder `server.enrolment`, or else in the job's own store."""
+    shared = settings.server.enrolment
+    return Tokens(FolderStore(JobSettings(state_dir=shared)) if shared else stores())
