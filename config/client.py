@@ -9,6 +9,8 @@ from .choices import OneOrMore
 from .document import Document
 from .options import AnyCase, Patience
 
+ANY_PROTOCOL = "any"
+
 
 class ClientSettings(Document):
     """Says where a client's job is, and on what conditions it takes part."""
@@ -27,9 +29,9 @@ class ClientSettings(Document):
     key: Path | None = None
     """The private key of `cert`, unless that is in the same file."""
     protocol: Annotated[str | None, AnyCase] = None
-    """It takes part under no other protocol than this."""
+    """It takes part under no other protocol than this. `any` accepts all, even with identity keys."""
     identity: Path | None = None
-    """Its Ed25519 key, for protocol `secure`. With one, it insists on that protocol."""
+    """Its Ed25519 key, for protocol `secure`. With one, that is the default of `protocol`."""
     peers: Path | None = None
     """A folder with every client's public key, as `<id>.pem`."""
     state_dir: Path | None = None
@@ -39,4 +41,6 @@ class ClientSettings(Document):
 
     @property
     def demanded_protocol(self) -> str | None:
+        if self.protocol == ANY_PROTOCOL:
+            return None
         return self.protocol or ("secure" if self.identity or self.peers else None)

@@ -111,12 +111,24 @@ class TableSettings(Section):
 
 
 class TlsSettings(Section):
-    cert: Path
-    """The server's certificate chain, as PEM."""
+    enrolled: bool = False
+    """Mutual TLS with the authority that `kernelyard enrol` creates. It needs no other key here."""
+    cert: Path | None = None
+    """The server's certificate chain, as PEM. With `enrolled`, it takes the place of the authority's."""
     key: Path | None = None
     """Its private key, unless that is in the same file."""
     client_ca: Path | None = None
     """With this, every caller needs a certificate from one of these authorities."""
+
+    @model_validator(mode="after")
+    def _has_a_certificate(self) -> "TlsSettings":
+        if not (self.cert or self.enrolled):
+            raise ValueError("needs `cert`, or `enrolled: true` for the certificates of `kernelyard enrol`")
+        if self.key and not self.cert:
+            raise ValueError("has a `key` without its `cert`")
+        if self.enrolled and self.client_ca:
+            raise ValueError("takes `enrolled` or `client_ca`, not both")
+        return self
 
 
 class ServerSettings(Section):
@@ -124,6 +136,8 @@ class ServerSettings(Section):
     """The address that `serve` listens on."""
     port: int = Field(8470, ge=0, le=65535)
     """0 takes any free port."""
+    url: str | None = None
+    """The address that `enrol` gives to sites. By default it is made of `host` and `port`."""
     auth: Annotated[Literal["token", "none"], AnyCase] = "token"
     """With `none`, anyone who can connect may do anything."""
     stall: Seconds = 30.0

@@ -9,6 +9,7 @@ from ..app.client.tables import RemoteTable
 from ..app.messages.training import Evaluate, Train
 from ..app.tensors.model import Array
 from ..config.client import ClientSettings
+from ..config.site import load_site
 
 if TYPE_CHECKING:
     from .client import ClientContainer
@@ -60,6 +61,11 @@ class Client:
                 plugins=plugins,
             )
         )
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Returns the client that a `site.yaml` describes. Raises a `SettingsError` for a mistake in it."""
+        return cls.from_settings(load_site(path))
 
     @classmethod
     def from_settings(cls, settings: ClientSettings) -> Self:

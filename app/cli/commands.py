@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..errors import KernelyardError
+from . import site_commands
 from .decorators import configured, reporting, shorthand
 
 if TYPE_CHECKING:
@@ -117,84 +118,8 @@ def serve(container: "Container") -> None:
     serve.serve(container)
 
 
-def _share(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
-    index, _, count = text.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
-        raise click.BadParameter("should be INDEX/COUNT, counted from 0, as in 3/10")
-    return int(index), int(count)
-
-
-@main.command()
-@reporting
-@click.argument("url")
-@configured()
-@click.option("--client-id", help="Needed only where there is no token to say it.")
-@click.option("--token", envvar="KERNELYARD_TOKEN", show_envvar=True, help="From `kernelyard token issue`.")
-@click.option("--share", default="0/1", callback=_share, help="Which part of the task's data, as in 3/10.")
-@click.option("--worker", is_flag=True, help="Be the worker of a hybrid job.")
-@click.option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Save the final model.")
-@click.option("--patience", default=600.0, show_default=True, help="Seconds to wait for an absent server.")
-@click.option("--ca", type=click.Path(exists=True), help="Verify the server against these authorities.")
-@click.option("--cert", type=click.Path(exists=True), help="This client's certificate.")
-@click.option("--protocol", help="Take part under this protocol only, as in `secure`.")
-@click.option(
-    "--identity", type=click.Path(exists=True), help="This client's Ed25519 key, for protocol secure."
-)
-@click.option(
-    "--peers", type=click.Path(exists=True), help="A folder of every client's public key, as ID.pem."
-)
-@click.option(
-    "--state-dir", type=click.Path(file_okay=False), help="Keep what it remembers across a restart."
-)
-@click.option("--key", type=click.Path(exists=True), help="The private key of --cert.")
-def join(
-    container: "Container", share: tuple[int, int], worker: bool, output: Path | None, **connection: Any
-) -> "Report":
-    """Train CONFIG's task for the job at URL, until that ends."""
-    from . import join
-
-    return join.join(container, join.client_for(container, connection), share, worker, output)
-
-
-@main.group()
-def token() -> None:
-    """Issue, revoke and list a job's tokens. A running server sees changes at once."""
-
-
-@token.command()
-@reporting
-@configured()
-@click.option("--client-id", required=True)
-@click.option("--role", type=click.Choice(["client", "worker", "admin"]), default="client", show_default=True)
-def issue(container: "Container", client_id: str, role: Any) -> "Report":
-    """Print a new token. Only its hash is stored."""
-    from .output import Report
-
-    secret = container.tokens().issue(client_id, role)
-    return Report({"token": secret, "client": client_id, "role": role}, secret)
-
-
-@token.command()
-@reporting
-@configured()
-@click.option("--client-id", required=True)
-def revoke(container: "Container", client_id: str) -> "Report":
-    """Revoke all of a client's tokens."""
-    from .output import Report
-
-    count = container.tokens().revoke(client_id)
-    return Report({"revoked": count}, f"Tokens revoked: {count}")
-
-
-@token.command("list")
-@reporting
-@configured()
-def holders(container: "Container") -> "Report":
-    """Show who holds a token."""
-    from .output import Report, table
-
-    rows = [vars(identity) for identity in container.tokens().holders()]
-    return Report({"tokens": rows}, table(["client", "role"], (row.values() for row in rows)))
+for _command in site_commands.COMMANDS:
+    main.add_command(_command)
 
 
 def _shapes(

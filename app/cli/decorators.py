@@ -12,6 +12,7 @@ from click.shell_completion import CompletionItem
 from ..errors import KernelyardError, SettingsError
 
 if TYPE_CHECKING:
+    from ...config.site import SiteSettings
     from ...containers.container import Container
     from .output import Report
 
@@ -20,7 +21,7 @@ Command = Callable[..., Any]
 _SHORTHANDS = "kernelyard.shorthands"
 
 
-def _complete_config(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+def complete_config(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
     from ...config.loading import PRESETS
 
     presets = [CompletionItem(name) for name in PRESETS if typed and name.startswith(typed)]
@@ -39,30 +40,41 @@ def _complete_key(context: click.Context, parameter: click.Parameter, typed: str
     return [key for key in keys if key.startswith(typed)]
 
 
-def container_for(config: Sequence[str], assignments: Sequence[str]) -> "Container":
-    """Build a command's container. A mistake or an absent device raises `SettingsError`."""
+def container_for(
+    config: Sequence[str], assignments: Sequence[str], site: "SiteSettings | None" = None
+) -> "Container":
+    """Build a command's container. A mistake or an absent device raises `SettingsError`.
+
+    If the settings name no task, the job gets that of the `site`.
+    """
     from ...containers.container import build_container, load_settings
     from ...containers.devices import probing_devices
 
     files = [name for name in config if not name.endswith(".safetensors")]
     models = [f"job.model={name}" for name in config if name not in files]
     with probing_devices():
-        return build_container(load_settings(*files, set=[*models, *assignments]))
+        settings = load_settings(*files, set=[*models, *assignments])
+        return build_container(site.with_its_task(settings) if site else settings)
+
+
+def assignments_option(command: Command) -> Command:
+    """Give a command the flag --set, as its argument `assignments`."""
+    return click.option(
+        "--set",
+        "assignments",
+        multiple=True,
+        metavar="KEY=VALUE",
+        shell_complete=_complete_key,
+        help="As in rounds.clients=20.",
+    )(command)
 
 
 def configured(required: bool = True) -> Callable[[Command], Command]:
     """Return a decorator that turns CONFIG and --set into the command's first argument, a container."""
 
     def decorate(command: Command) -> Command:
-        @click.argument("config", nargs=-1, required=required, shell_complete=_complete_config)
-        @click.option(
-            "--set",
-            "assignments",
-            multiple=True,
-            metavar="KEY=VALUE",
-            shell_complete=_complete_key,
-            help="As in rounds.clients=20.",
-        )
+        @click.argument("config", nargs=-1, required=required, shell_complete=complete_config)
+        @assignments_option
         @wraps(command)
         def with_container(config: tuple[str, ...], assignments: tuple[str, ...], **flags: Any) -> Any:
             shorthands = click.get_current_context().meta.get(_SHORTHANDS, ())

@@ -1,50 +1,99 @@
 """`kernelyard join`."""
 
+import math
+import time
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+
+from rich.console import Console
 
 from ...config.client import ClientSettings
-from ...config.origins import Origins
 from ...containers.client_face import Client
 from ...containers.container import Container
+from ..client.transport import Retrying
 from ..files import as_state_error, write_file
+from ..messages.requests import Assignment
 from ..messages.task import evaluator, trainer
 from ..messages.training import Plan, Update, finite_metrics
 from ..tensors.model import Array
 from ..tensors.wire import encode
+from .join_settings import with_state_dir
 from .output import Report, console, figures, interruptible, logged
 
-
-def client_for(container: Container, flags: dict[str, Any]) -> Client:
-    """Returns a client with the job's plugins. It insists on the job's protocol, if that has a half."""
-    settings = container.checked()
-    protocol = container.protocol().name
-    if protocol in container.protocol_halves:
-        flags["protocol"] = flags["protocol"] or protocol
-    own = ClientSettings(**flags, plugins=settings.plugins)
-    return Client.from_settings(own.read_from(Origins(folders=settings.origins.folders)))
+_BETWEEN_JOBS = 2.0  # seconds from one look for the next job to another
 
 
 def join(
-    container: Container, client: Client, share: tuple[int, int], worker: bool, output: Path | None
+    container: Container,
+    settings: ClientSettings,
+    share: tuple[int, int],
+    worker: bool,
+    stay: bool,
+    output: Path | None,
 ) -> Report:
-    settings = container.checked()
     screen = console(stderr=True)
-    task = container.task()
-    task.tables = {name: client.table(name) for name in settings.tables}
-    memory = client.container.memory()
-    train = trainer(task, *share, settings.job.seed, memory.part("task"), refine=worker)
-    evaluate = evaluator(task)
+    task = container.checked().job.task
+    with logged(screen), interruptible(), with_state_dir(settings, task, [*share, worker]) as settings:
+        member = _Member(container, Client.from_settings(settings), share, worker, screen)
+        while True:
+            model = member.take_part()
+            if output:
+                with as_state_error(f"write {output}"):
+                    write_file(output, encode(model))
+            metrics = finite_metrics(member.evaluate(model, Plan()))
+            ending = f"The job has finished.  {figures(metrics)}"
+            if not stay:
+                return Report({"metrics": metrics, "model": output}, ending)
+            screen.print(f"{ending}\nWaiting for the next job.")
+            member.wait_for_next_job()
 
-    def train_aloud(model: dict[str, Array], plan: Plan) -> Update:
-        update = train(model, plan)
-        screen.print(f"iteration {plan.iteration}  {figures(finite_metrics(getattr(update, 'metrics', {})))}")
+
+class _Member:
+    """A client and its task, which take part in one job after another."""
+
+    def __init__(
+        self, container: Container, client: Client, share: tuple[int, int], worker: bool, screen: Console
+    ) -> None:
+        settings = container.checked()
+        task = container.task()
+        task.tables = {name: client.table(name) for name in settings.tables}
+        self.evaluate = evaluator(task)
+        self._client = client
+        self._worker = worker
+        self._screen = screen
+        self._memory = client.container.memory()
+        client.container.memory.override(self._memory)
+        self._train = trainer(task, *share, settings.job.seed, self._memory.part("task"), refine=worker)
+        attendees = client.container.worker if worker else client.container.participant
+        self._check_in = attendees(self._train).check_in
+
+    def take_part(self) -> dict[str, Array]:
+        """Trains until the job has finished, and returns the final model."""
+        if not self._worker:
+            return self._client.run(self._train_aloud, self.evaluate)
+        with self._memory:
+            with closing(self._client.container.retries()) as transport:
+                self._memory.turn_to(transport.call(self._check_in()).job)
+            return self._client.refine(self._train_aloud)
+
+    def wait_for_next_job(self) -> None:
+        """Returns once the server has another job, or more iterations of this one. It never gives up."""
+        first = self._look()
+        latest = first
+        while latest.state == "finished" and (latest.job, latest.iteration) == (first.job, first.iteration):
+            time.sleep(_BETWEEN_JOBS)
+            latest = self._look()
+
+    def _look(self) -> Assignment:
+        """Checks in and hangs up, since an open connection would delay a server that is stopping."""
+        with closing(Retrying(self._client.container.transport(), math.inf)) as transport:
+            assignment: Assignment = transport.call(self._check_in())
+        return assignment
+
+    def _train_aloud(self, model: dict[str, Array], plan: Plan) -> Update:
+        update = self._train(model, plan)
+        if self._worker:  # a participant saves its memory itself, together with the update
+            self._memory.save()
+        metrics = finite_metrics(getattr(update, "metrics", {}))
+        self._screen.print(f"iteration {plan.iteration}  {figures(metrics)}")
         return update
-
-    with logged(screen), interruptible(), client.container.memory.override(memory):
-        model = client.refine(train_aloud) if worker else client.run(train_aloud, evaluate)
-    if output:
-        with as_state_error(f"write {output}"):
-            write_file(output, encode(model))
-    metrics = finite_metrics(evaluate(model, Plan()))
-    return Report({"metrics": metrics, "model": output}, f"The job has finished.  {figures(metrics)}")

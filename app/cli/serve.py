@@ -12,14 +12,17 @@ from typing import Any
 import uvicorn
 from rich.console import Console
 
-from ...config.settings import ServerSettings
+from ...config.settings import ServerSettings, TlsSettings
 from ...containers.container import Container
+from ..enrolment.layout import served_tls
 from ..errors import Problem, SettingsError
 from ..messages.events import Committed
 from ..rounds.observer import Observer
 from ..service.service import Service
+from ..state.audit import audit
 from .output import console, figures, logged
 from .run import wiring
+from .tls_scope import ReportingTls
 
 logger = logging.getLogger("kernelyard")
 
@@ -53,8 +56,11 @@ def serve(container: Container) -> None:
         _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     service = container.service(observers=[ProgressLines(screen, settings.job.iterations)])
+    tls = served_tls(settings.server.tls, service.tokens.store)
     with logged(screen), service, _listen(settings.server) as listener:
-        config = _config(service, settings.server)
+        config = _config(service, tls)
+        if settings.server.enrolment:  # enrolments and revocations are in that folder's audit log
+            audit(container.state_store(), "share_enrolment", folder=str(settings.server.enrolment))
         host, port = listener.getsockname()[:2]
         if not ip_address(host).is_loopback and not (settings.server.tls and settings.server.auth == "token"):
             logger.warning("other machines can reach this server: give it server.tls and server.auth: token")
@@ -77,10 +83,10 @@ def _listen(server: ServerSettings) -> socket.socket:
     return listener
 
 
-def _config(service: Service, server: ServerSettings) -> uvicorn.Config:
-    tls = server.tls
+def _config(service: Service, tls: TlsSettings | None) -> uvicorn.Config:
     config = uvicorn.Config(
         service,
+        http=ReportingTls if tls else "auto",
         log_level="warning",
         access_log=False,
         proxy_headers=False,

@@ -21,6 +21,7 @@ from ..messages.identity import checked_id
 from ..messages.requests import Assignment, GetModel, Reply, Request, StartJob, UpdateModel
 from ..tensors.wire import decode, encode
 from .progress import tracked
+from .tls import context_for, is_distrust, refusal_advice, refuses_certificate
 from .transport import Transport
 
 _PIECE = 1 << 20
@@ -46,6 +47,8 @@ class HttpTransport(Transport):
         except (OSError, ValueError, HTTPException) as error:
             raise ConnectionFailed(f"can't connect to {self}: {error}") from error
         self._prefix = quote(address.path, "/%")
+        self._settings = settings
+        self._was_answered = False
         self._ahead: list[Reply] = []
         self._reads_ahead = False
         self._last_used = 0.0
@@ -71,8 +74,7 @@ class HttpTransport(Transport):
             return self._exchange(request)
         except BaseException as error:
             self._http.close()  # it may be in the middle of a message
-            if _is_distrust(error):
-                raise ConnectionFailed(f"TLS with {self} failed: {error}") from error
+            self._check_tls(error)
             if isinstance(error, OSError):
                 raise
             if isinstance(error, HTTPException):
@@ -80,6 +82,18 @@ class HttpTransport(Transport):
             if isinstance(error, ValueError | TensorError):
                 raise ConnectionFailed(f"{self} gave a reply that can't be read: {error}") from error
             raise
+
+    def _check_tls(self, error: BaseException) -> None:
+        """Raises a `ConnectionFailed` if one side doesn't trust the other, which waiting won't mend."""
+        if not isinstance(self._http, HTTPSConnection):
+            return
+        if refuses_certificate(error, self._http, self._prefix, self._settings):
+            message = f"TLS with {self} failed: {refusal_advice(self._settings)}"
+            if self._was_answered and self._settings.cert and not is_distrust(error):
+                raise ConnectionError(message) from error  # the certificate has worked, so this may pass
+            raise ConnectionFailed(message) from error
+        if is_distrust(error):
+            raise ConnectionFailed(f"TLS with {self} failed: {error}") from error
 
     def _exchange(self, request: Request) -> list[Reply]:
         """Returns the reply, and any that the server gave to the requests that usually follow."""
@@ -115,6 +129,7 @@ class HttpTransport(Transport):
         with suppress(BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):  # a refusal can come early
             self._http.request("POST", path, body, self._headers | headers)
         response = self._http.getresponse()
+        self._was_answered = True
         self._last_used = time.monotonic()
         return response
 
@@ -162,13 +177,4 @@ def _connection_to(address: SplitResult, settings: ClientSettings) -> HTTPConnec
         return HTTPConnection(host, 80 if port is None else port, timeout=30)
     if not (host and address.scheme == "https"):
         raise ValueError("it should start with https://" + ("" if wants_tls else " or http://"))
-    context = ssl.create_default_context(cafile=settings.ca)
-    if settings.cert:
-        context.load_cert_chain(settings.cert, settings.key)
-    return HTTPSConnection(host, 443 if port is None else port, timeout=30, context=context)
-
-
-def _is_distrust(error: BaseException) -> bool:
-    """Whether a certificate or a handshake was refused, which waiting won't mend."""
-    cut = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
-    return isinstance(error, ssl.SSLError) and not isinstance(error, cut)
+    return HTTPSConnection(host, 443 if port is None else port, timeout=30, context=context_for(settings))

@@ -1,0 +1,1 @@
+"""Gives sites their tokens, certificates and keys."""
