@@ -182,3 +182,13 @@ def test_without_tls_a_site_gets_no_certificate_and_the_operator_is_told(cli, se
 
 def test_serve_says_to_enrol_first(cli):
     assert "Run `kernelyard enrol` first" in cli("serve", "job.yaml", status=2)
+
+
+def test_only_enrol_needs_the_extra(shell):
+    code = """
+import sys
+sys.modules["cryptography"] = None
+from kernelyard.app.cli import join, main, serve
+main()
+"""
+    assert "its `enrol` extra" in shell("python", "-c", code, "enrol", "job.yaml", "a", status=2).stderr
