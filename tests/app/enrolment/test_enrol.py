@@ -6,9 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import trustme
 from cryptography import x509
+from safetensors.numpy import save_file
 
 import kernelyard as ky
 from kernelyard.app.enrolment.site_folder import SiteFolder
@@ -192,3 +194,16 @@ from kernelyard.app.cli import join, main, serve
 main()
 """
     assert "its `enrol` extra" in shell("python", "-c", code, "enrol", "job.yaml", "a", status=2).stderr
+
+
+def test_serve_binds_certificates_and_its_audit_log_names_the_shared_enrolment(cli, spawn, port, tmp_path):
+    cli("enrol", "job.yaml", "a", "b")
+    save_file({"w": np.zeros(3)}, "first.safetensors")
+    spawn("kernelyard", "serve", "job.yaml", "first.safetensors")
+    of_a = {"ca": "sites/a/ca.pem", "cert": "sites/a/client.pem", "key": "sites/a/client.key"}
+    with pytest.raises(ky.Refusal, match="certificate was not issued"):
+        ky.Client(f"https://127.0.0.1:{port}", token=Path("sites/b/token").read_text(), **of_a).run(step)
+    assert run_all("sites/b") == [1]
+    lines = map(json.loads, Path("state/audit.jsonl").read_text().splitlines())
+    folders = [line["folder"] for line in lines if line["action"] == "share_enrolment"]
+    assert folders == [str(tmp_path / "federation")]
