@@ -31,6 +31,7 @@ _STYLE = {
 _MAX_CELLS = 400
 _MAX_LABELS = 20
 _MAX_POINTS = 600
+_MAX_VALUE = 1e300  # an axis that is any longer overflows
 
 # Matplotlib's settings and the filters of warnings belong to the whole process.
 _DRAWING = threading.Lock()
@@ -56,15 +57,19 @@ def curves(
         if names:
             axes.legend(lines, [label(names[run]) for run in by_run], frameon=False)
         if best:
-            star = axes.plot(*best, "*", color="#d98a00", markersize=11)
-            axes.legend(star, ["best"], frameon=False)
+            star = axes.plot(*_drawable(best), "*", color="#d98a00", markersize=11)
+            axes.legend(star, ["best"])
         axes.grid(alpha=0.25)
     return _inline(svg)
 
 
+def _drawable(values: Sequence[Any]) -> Any:
+    return np.array(values, float).clip(-_MAX_VALUE, _MAX_VALUE)
+
+
 def _thinned(curve: Curve) -> Any:
     """Returns a curve's points as rows. Of a long one it keeps the ends, and each stretch's extremes."""
-    points = np.array(list(curve.items()), float)
+    points = _drawable(list(curve.items()))
     if len(points) <= _MAX_POINTS:
         return points
     kept = {0, len(points) - 1}

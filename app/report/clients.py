@@ -16,7 +16,7 @@ _BY_URGENCY = ("left", "uploading", "downloading", "training", "selected", "abse
 def most_urgent(status: Status, limit: int) -> list[str]:
     """Returns the ids of up to `limit` clients, in natural order.
 
-    It takes the awaited ones first, then those with an error, and then the rest by their state.
+    Clients with an error get up to half of the places. The others go to awaited clients, and then by state.
     """
     clients = status.get("clients", {})
     awaited = set(status.get("waiting_for", ()))
@@ -26,7 +26,11 @@ def most_urgent(status: Status, limit: int) -> list[str]:
         return client not in awaited, not entry["last_error"], _position(entry["state"], _BY_URGENCY)
 
     ids = sorted(clients, key=natural_order)
-    chosen = set(sorted(ids, key=urgency)[:limit])
+    ranked = sorted(ids, key=urgency)
+    failed = [client for client in ranked if clients[client]["last_error"]]
+    chosen = set(failed[: limit // 2])
+    others = [client for client in ranked if client not in chosen]
+    chosen.update(others[: limit - len(chosen)])
     return [client for client in ids if client in chosen]
 
 

@@ -89,9 +89,9 @@ def _curves(lines: Sequence[Record | _Evaluation]) -> dict[str, Curve]:
 
 
 def _last_lists(lines: Sequence[Record | _Evaluation], kind: str) -> dict[str, list[float]]:
-    return {
-        f"{metric} ({kind})": list(value)
-        for line in lines
-        for metric, value in line.metrics.items()
-        if isinstance(value, list)
-    }
+    lists: dict[str, list[float]] = {}
+    for line in lines:
+        for metric, value in line.metrics.items():
+            if isinstance(value, list):
+                lists[f"{metric} ({kind})"] = value
+    return lists

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import kernelyard as ky
+from kernelyard.app.cli.report import write_report
 from kernelyard.app.testing import Federation
 
 pytest.importorskip("matplotlib")
@@ -58,6 +59,20 @@ def test_a_page_shows_each_run_needs_no_network_and_keeps_names_as_text(build, s
     assert (costs[costs.index("update_model") + 1], HOSTILE in costs) == ("4", True)  # over both starts
     assert page.section("Tables", "Wiring").count("25.0%") == 2
     assert "aggregation_kernels" in page.texts[page.texts.index("Wiring") :]
+
+
+def test_a_page_says_who_was_missed_and_shows_the_last_value_of_a_list(write, tmp_path):
+    lines = [
+        {"iteration": 1, "missed": {HOSTILE: "it was dropped"}, "metrics": {"recall": [0, 0]}},
+        {"iteration": 2, "missed": {HOSTILE: "it was silent"}, "metrics": {"recall": [0.5, 1]}},
+    ]
+    shared = {"time": 0, "clients": ["a"], "client_metrics": {"a": {"recall": [1, 1]}}}
+    write("run/history.jsonl", "".join(json.dumps(line | shared) + "\n" for line in lines))
+    (tmp_path / "run/commits").mkdir()
+    write_report([tmp_path / "run"], tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    assert page.section("Who was missed", "Privacy")[-4:] == [HOSTILE, "2", "2", "it was silent"]
+    assert page.section("Metrics", "Settings")[-2:] == ["recall (training)", "[0.5, 1]"]
 
 
 def test_a_folder_that_holds_no_run_is_named(shell):
