@@ -12,6 +12,7 @@ from ..config.choices import (
     AggregationChoice,
     Choice,
     ExecutorChoice,
+    ObserverChoice,
     ProtocolChoice,
     RowOptimizerChoice,
     StageChoice,
@@ -62,6 +63,8 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
                 problems.append(Problem(key, f"{choice.kind} has no candidate for rows, as a RuleKernel has"))
         elif isinstance(choice, ExecutorChoice):
             problems += _own_problems(settings, key, getattr(container, choice.family), choice)
+        elif isinstance(choice, ObserverChoice):
+            problems += _observer_problems(settings, key, container.observers, choice)
     if algorithms:
         problems += algorithms.problems(settings, kernels)
     try:
@@ -77,6 +80,16 @@ def _own_problems(settings: Settings, key: Key, family: Any, choice: Choice) -> 
         return [Problem(key, reason) for reason in family(choice.kind).problems(settings)]
     except UnavailableError as error:
         return [Problem(key, str(error))]
+
+
+def _observer_problems(settings: Settings, key: Key, family: Any, choice: Choice) -> list[Problem]:
+    """An observer is built for this only if it has a check of its own, since building one may open things."""
+    implementation = (family.last_overriding or family).entries(choice.kind)[0].implementation
+    hook = getattr(implementation, "problems", None)
+    # The interface's own hook is known by its name, since clients load this module and no server code.
+    if hook is None or getattr(hook, "__qualname__", "") == "Observer.problems":
+        return []
+    return _own_problems(settings, key, family, choice)
 
 
 def _check_population(settings: Settings) -> Iterator[Problem]:

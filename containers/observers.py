@@ -5,19 +5,28 @@ from typing import Any
 
 from dependency_injector.providers import Factory, Provider
 
+from ..app.observers.audit import Auditor
 from ..app.observers.log import Log
+from ..app.observers.mlflow import MLflow
 from ..app.observers.on_commit import CommitHook
 from ..app.observers.summary import SummaryWriter
+from ..app.observers.tensorboard import TensorBoard
 from ..app.rounds.hooks import OnCommit
 from ..app.rounds.observer import Observe
 from ..config.settings import Settings
 
-_ALWAYS = ("log", "summary")
+_ALWAYS = ("log", "summary", "audit")
 
 
 def observers_with(describe: Provider[Any]) -> dict[str, Any]:
     """Returns the kinds. `describe` provides a function that gives the container's settings and wiring."""
-    return {"log": Log, "summary": Factory(SummaryWriter, describe)}
+    return {
+        "log": Log,
+        "summary": Factory(SummaryWriter, describe),
+        "audit": Factory(Auditor, describe),
+        "tensorboard": Factory(TensorBoard, describe),
+        "mlflow": Factory(MLflow, describe),
+    }
 
 
 def chosen_observers(

@@ -21,6 +21,14 @@ USES = {
     "split": ["kernelyard split $(find venv -name light_squeezenet.onnx) -o out.onnx"],
     "privacy": ["kernelyard run digits --set protocol=secure --set privacy.epsilon=8 --set job.iterations=2"],
     "dask": ["kernelyard run digits --set simulation.executor=dask"],
+    "tensorboard": [
+        "kernelyard run digits --set job.state_dir=state --set observers=tensorboard",
+        "grep -q accuracy state/tensorboard/events.*",
+    ],
+    "mlflow": [
+        "kernelyard run digits --set job.state_dir=state --set observers=mlflow",
+        "grep -q /accuracy state/mlflow.db*",
+    ],
     "report": [
         "kernelyard run digits --set job.state_dir=state",
         "kernelyard report state",

@@ -53,6 +53,7 @@ def test_the_pytest_plugin_and_the_help_load_nothing_heavy(shell):
 BARE = """
 import sys
 absent = "torch onnx onnx_ir redis cryptography Crypto dp_accounting distributed matplotlib"
+absent += " mlflow tensorboardX"
 sys.modules.update(dict.fromkeys(absent.split()))
 from kernelyard import *
 from kernelyard.app.cli import main
@@ -70,6 +71,8 @@ main()
         ("run digits --set tables.t.dim=1 --set tables.t.store=redis", "redis"),
         ("check digits --set simulation.executor=dask", "dask"),
         ("report .", "report"),
+        ("check digits --set observers=tensorboard", "tensorboard"),
+        ("check digits --set observers=mlflow", "mlflow"),
         ("list", None),
         ("schema", None),
     ],

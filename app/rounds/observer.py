@@ -1,6 +1,6 @@
 """The interface of an observer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,10 @@ class Observer(Configurable):
 
     A simulation then waits for it. A service does so for a tenth of a second at most.
     """
+
+    def problems(self, settings: Settings) -> Iterator[str]:
+        """Yields a reason for anything in the settings that it can't work with. `check` reports them."""
+        return iter(())
 
     def open(self, job: Watched) -> None:
         """Is called once, before the first event."""
