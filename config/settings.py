@@ -7,6 +7,7 @@ from pydantic import (
     ByteSize,
     Field,
     JsonValue,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -40,6 +41,28 @@ OPTIONAL_CHOICES = ("optimizer", "privacy")
 Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 
 
+_COUNT = TypeAdapter(Clients, config={"defer_build": True})
+
+
+def _half(clients: int | str) -> int | None:
+    return (clients + 1) // 2 if isinstance(clients, int) else None
+
+
+class BestSettings(Section):
+    metric: str = Field(min_length=1)
+    """The name of an evaluation metric."""
+    mode: Annotated[Literal["min", "max"], AnyCase]
+    """`min` or `max`. It may be left out for a metric whose name ends in `loss` or `error`."""
+    patience: int | None = Field(None, ge=1)
+    """With this, the job ends once so many commits have been no better."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_loss_should_be_low(cls, values: Any) -> Any:
+        is_a_loss = isinstance(values, dict) and str(values.get("metric")).lower().endswith(("loss", "error"))
+        return values | {"mode": values.get("mode") or "min"} if is_a_loss else values
+
+
 class JobSettings(Section):
     task: TaskChoice | None = None
     """What to train: a built-in task or `package.module:Task`. With no task and no model, `digits`."""
@@ -53,6 +76,8 @@ class JobSettings(Section):
     """Holds the commits. A job that finds some there resumes."""
     keep: int = Field(3, ge=1)
     """How many of the latest commits stay on disk."""
+    best: BestSettings | None = None
+    """Keeps the commit that scores best, whatever `keep` is."""
     plan: dict[str, JsonValue] = Field(default_factory=dict)
     """Sent to clients with each iteration: epochs, a learning rate and the like."""
 
@@ -62,24 +87,45 @@ class JobSettings(Section):
 
 
 class RoundSettings(Section):
-    clients: Clients = 10
-    """How many clients are selected for an iteration."""
-    quorum: Clients = Field(default_factory=lambda rounds: (rounds.get("clients", 1) + 1) // 2)
-    """The fewest updates that are committed at the deadline. Half the clients by default."""
-    deadline: Seconds = 60.0
-    """How long an iteration waits for the selected clients."""
+    clients: Clients | Literal["all"] = 10
+    """How many clients are selected for an iteration, or `all` for every enrolled one."""
+    quorum: Clients | None = Field(default_factory=lambda rounds: _half(rounds.get("clients", 1)))
+    """The fewest updates in a commit. Half the clients by default."""
+    silence: Seconds = 60.0
+    """A selected client that is silent for this long has left. Free places are waited for as long."""
+    deadline: Seconds | None = None
+    """With this, an iteration that has the quorum commits then, and leaves slower clients out."""
     max_failures: int = Field(10, ge=1)
-    """This many failed tries in a row stop a simulation and pause a service."""
+    """This many failed tries in a row stop a simulation, and pause a service for `silence`."""
     max_weight: float = Field(1e9, gt=0)
     """The largest weight that a client may claim."""
     extra: OneOrMore[RoundChoice] = Field(default_factory=list)
     """Round kernels that are active besides the protocol's."""
 
+    @property
+    def places(self) -> int | None:
+        """How many clients are selected, or None for all."""
+        return None if self.clients == "all" else self.clients
+
+    def quorum_of(self, clients: int) -> int:
+        """Returns the quorum of an iteration, where there are so many clients in all."""
+        return self.quorum or max(1, (clients + 1) // 2)
+
+    @field_validator("clients", mode="wrap")
+    @classmethod
+    def _a_count_or_all(cls, value: Any, _: Any) -> Any:
+        if isinstance(value, str) and value.lower() == "all":
+            return "all"
+        if isinstance(value, bool):
+            raise ValueError("should be a number, not true or false")
+        return _COUNT.validate_python(value)
+
     @field_validator("quorum")
     @classmethod
-    def _within_reach(cls, quorum: int, info: ValidationInfo) -> int:
-        if quorum > info.data.get("clients", quorum):
-            raise ValueError(f"{quorum} can't be reached when rounds.clients is {info.data['clients']}")
+    def _within_reach(cls, quorum: int | None, info: ValidationInfo) -> int | None:
+        clients = info.data.get("clients")
+        if quorum and isinstance(clients, int) and quorum > clients:
+            raise ValueError(f"{quorum} can't be reached when rounds.clients is {clients}")
         return quorum
 
 
@@ -151,7 +197,7 @@ class SimulationSettings(Section):
     executor: ExecutorChoice = ExecutorChoice(kind="local")
     """Where the simulated clients train."""
     population: Clients | None = None
-    """How many clients there are to select from. `rounds.clients` by default."""
+    """How many clients there are to select from. `rounds.clients` by default, or 10 if that is `all`."""
     dropout: float = Field(0.0, ge=0, le=1)
     """The chance that a selected client never reports."""
     slow: int = Field(0, ge=0)
@@ -221,7 +267,7 @@ class Settings(Document):
     @property
     def population(self) -> int:
         """How many clients a simulation has."""
-        return self.simulation.population or self.rounds.clients
+        return self.simulation.population or self.rounds.places or 10
 
     @field_validator(*OPTIONAL_CHOICES, mode="before")
     @classmethod

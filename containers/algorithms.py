@@ -37,6 +37,8 @@ WORKER = "algorithms.hybrid.client:Worker"
 
 ROUND_KERNELS = _core(
     start_job="kernels:StartJobKernel",
+    heartbeat="kernels:HeartbeatKernel",
+    leave="kernels:LeaveKernel",
     get_model="kernels:GetModelKernel",
     get_package="kernels:GetPackageKernel",
     update_model="kernels:UpdateModelKernel",

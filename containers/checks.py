@@ -48,7 +48,8 @@ def problems_in(settings: Settings, container: Any) -> list[Problem]:
         elif isinstance(choice, ProtocolChoice | StageChoice):
             algorithms_are_sound = False
     algorithms = container.algorithms() if algorithms_are_sound else None
-    quorum = algorithms.protocol.quorum(settings) if algorithms else settings.rounds.quorum
+    usual_quorum = settings.rounds.quorum_of(1)
+    quorum = algorithms.protocol.quorum(usual_quorum) if algorithms else usual_quorum
     kernels = []
     for key, choice in sound:
         if isinstance(choice, AggregationChoice):
@@ -94,7 +95,7 @@ def _observer_problems(settings: Settings, key: Key, family: Any, choice: Choice
 
 def _check_population(settings: Settings) -> Iterator[Problem]:
     count = settings.population
-    if count < settings.rounds.clients:
+    if count < (settings.rounds.places or 0):
         yield Problem(("simulation", "population"), f"is below rounds.clients, {settings.rounds.clients}")
     for name in "slow", "poisoners":
         if getattr(settings.simulation, name) > count:
@@ -133,6 +134,8 @@ def _check_quorum(
         return
     if ("rounds", "quorum") in settings.origins.by_key:
         key = ("rounds", "quorum")
-    lever = "rounds.quorum" if quorum == settings.rounds.quorum else "the size of the protocol's commits"
+    lever = (
+        "rounds.quorum" if quorum == settings.rounds.quorum_of(1) else "the size of the protocol's commits"
+    )
     message = f"{choice} needs at least {fewest} updates, but a commit may hold {quorum}"
     yield Problem(key, f"{message}. Raise {lever} to {fewest}")

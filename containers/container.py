@@ -52,7 +52,7 @@ from .matched import MatchedSelector, Matcher
 from .observers import chosen_observers, observers_with
 from .references import deferred
 from .split import OPERATOR_INFOS
-from .state import STATE_STORES, chosen_store, chosen_tokens
+from .state import STATE_STORES, chosen_store, chosen_tokens, store_at
 from .tasks import TASKS, chosen_task, first_model_of
 from .two_sided import TwoSided
 
@@ -193,13 +193,14 @@ class Container(TypedContainer):
         settings=checked,
         task=task,
         first_model=Callable(first_model_of, first_model=first_model.provider).provider,
-        stores=state_store.provider,
+        stores=Callable(store_at, state_store=state_store.provider).provider,
         coordinators=coordinator.provider,
         dispatchers=dispatcher.provider,
         participants=participant.provider,
         workers=worker.provider,
         executor=executor,
         blueprints=blueprint.provider,
+        describe=Callable(description, owner(checked)).provider,
     )
 
     # A job over HTTP.
@@ -208,6 +209,7 @@ class Container(TypedContainer):
         Setting(checked, "server.auth"), token=Callable(by_token, tokens), none=Object(by_claim)
     )
     metrics: "Provider[Metrics]" = Factory(deferred("observers.metrics:Metrics"))
+    page: Provider[str] = Callable(deferred("report.live:live_page", "report"))
     service: "Provider[Service]" = Factory(
         deferred("service.service:Service"),
         settings=checked,
@@ -219,6 +221,7 @@ class Container(TypedContainer):
         authenticator=authenticator,
         tokens=tokens,
         metrics=metrics,
+        page=page.provider,
     )
     cost_middleware: Provider[CostMiddleware] = Factory(CostMiddleware, ledger=ledger)
 

@@ -31,6 +31,7 @@ class Entry:
     plugin: str = ""
     params_info: ParamsInfo | None = None
     options: type[BaseModel] | None = None
+    has_client_half: bool = False
     adapter: Callable[[Any, Any], Any] | None = None
     unchecked_interface: type | None = None
     """The interface that the first product must be checked against."""

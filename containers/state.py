@@ -26,6 +26,12 @@ def chosen_store(
     return stores(settings.state.kind, job)
 
 
+def store_at(state_dir: Path | None, state_store: Any) -> StateStore:
+    """Asks the `state_store` provider. Unless that is overridden, a `state_dir` says where the store is."""
+    store: StateStore = state_store() if state_store.overridden else state_store(state_dir=state_dir)
+    return store
+
+
 def chosen_tokens(settings: Settings, stores: Callable[[], StateStore]) -> Tokens:
     """Keeps the tokens in the folder `server.enrolment`, or else in the job's own store."""
     shared = settings.server.enrolment

@@ -38,13 +38,17 @@ class TwoSided(Family[T]):
     ) -> None:
         """Adds `creator` under `key`, and `client` as its client half. It adds both or neither."""
         undo = self.checkpoint() if client else None
-        self._register(key, Entry(creator, options=options), replace)
+        self._register(key, Entry(creator, options=options, has_client_half=client is not None), replace)
         if undo and client and self._halves is not None:
             try:
                 self._halves.register(key, client, replace=replace)
             except BaseException:
                 undo()
                 raise
+
+    def has_client_half(self, key: Hashable) -> bool:
+        """Whether the kind was registered with a client half of its own."""
+        return key in self and self.member(key).registered[0].has_client_half
 
     @property
     def related(self) -> Iterator[di.Provider[Any]]:

@@ -119,7 +119,9 @@ class Aggregator:
             self._layout = Layout(self.treatments, self.groups, self._pool)
             self.version = Version.load(self._layout, model, state)
             memory = self._settings.compute.memory
-            self.accumulator = KernelAccumulator(self._layout, self.version.frozen, memory, self._spill_dir)
+            self.accumulator = KernelAccumulator(
+                self._layout, model, self.version.frozen, memory, self._spill_dir
+            )
 
     def close(self) -> None:
         """Releases the threads and the stored updates now, and not when it is collected."""

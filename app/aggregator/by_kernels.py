@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import CommitError, RegistrationError, StateError, TensorError
-from ..kernels.compiled import all_finite, convert
+from ..kernels.compiled import all_finite, all_within, convert
+from ..kernels.optimizers.kernel import Skip
 from ..tensors.model import Array, Model, Summed, dtype_of
 from ..tensors.source import TensorSource
 from .accumulator import Accumulator, checked_weight
@@ -25,9 +26,12 @@ class KernelAccumulator(Accumulator):
     unnamed file in `spill_dir`.
     """
 
-    def __init__(self, layout: Layout, frozen: Model, memory: int, spill_dir: Path | None) -> None:
+    def __init__(
+        self, layout: Layout, model: Model, frozen: Model, memory: int, spill_dir: Path | None
+    ) -> None:
         self._layout = layout
         self._frozen = frozen
+        self._limits = _limits_for(layout.groups, model)
         self._tallies = tallies_for(layout.groups, memory, spill_dir)
         self._total_weight = 0.0
         self._order: Sequence[int] = ()
@@ -41,7 +45,15 @@ class KernelAccumulator(Accumulator):
         )
 
     def add(self, update: Model, weight: float) -> None:
-        self.add_all([self._layout.tensors(update)], [checked_weight(weight)])
+        """It also refuses a value so large that it would make every commit overflow."""
+        tensors = self._layout.tensors(update)
+
+        def check(group: Group, shard: Shard) -> None:
+            if not all_within(shard.read(tensors), self._limits[group]):
+                raise self._too_large(shard, tensors, self._limits[group])
+
+        self._layout.each_shard(check, self._limits, 1)
+        self.add_all([tensors], [checked_weight(weight)])
 
     def add_all(self, updates: list[Tensors], given_weights: list[float]) -> None:
         """Takes every update or none."""
@@ -155,6 +167,16 @@ class KernelAccumulator(Accumulator):
             chosen |= dict.fromkeys(panel, verdict)
         return chosen
 
+    def _too_large(self, shard: Shard, update: Tensors, limit: float) -> TensorError:
+        named = zip(self._layout.grouped_names[shard.tensors], update[shard.tensors], strict=True)
+        name, array = next((name, array) for name, array in named if not all_within(array, limit))
+        what = (
+            f"is above {limit:g}, which would overflow in the commit"
+            if all_finite(array)
+            else "is not finite"
+        )
+        return TensorError(f"tensor {name!r} holds a value that {what}")
+
     def _not_finite(self, shard: Shard, updates: list[Tensors]) -> TensorError:
         names = self._layout.grouped_names[shard.tensors]
         number, name = next(
@@ -165,6 +187,21 @@ class KernelAccumulator(Accumulator):
         )
         which = f" of update {number}" if len(updates) > 1 else ""
         return TensorError(f"tensor {name!r}{which} holds a value that is not finite")
+
+
+def _limits_for(groups: list[Group], model: Model) -> dict[Group, float]:
+    """An optimizer may square a change, and weights multiply one. A model that is past a limit has none."""
+    limits = {}
+    for group in groups:
+        if group.aggregation and group.dtype == "float64":
+            limits[group] = 1e150
+        elif group.dtype in ("float32", "bfloat16") and not isinstance(group.optimizer, Skip):
+            limits[group] = 1e18
+    return {
+        group: limit
+        for group, limit in limits.items()
+        if all(all_within(model[spec.name], limit) for spec in group.specs)
+    }
 
 
 class Aggregate(TensorSource):

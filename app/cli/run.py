@@ -64,16 +64,19 @@ def simulate(container: Container) -> Report:
     resumed = f", resumed from {result.resumed_from}" if result.resumed_from else ""
     model = result.model or "not in a file, since `state` keeps none"
     summary = f"\n{result.iterations} iterations{resumed}  {figures(result.metrics)}\nmodel: {model}\n"
+    if result.best:
+        summary += f"best: iteration {result.best.iteration}, in {result.best.model or 'the state store'}\n"
     return Report(asdict(result), Group(summary, _cost_table(result.costs, container.ledger().times)))
 
 
 def wiring(container: Container) -> Table:
     settings = container.checked()
     rounds = settings.rounds
+    deadline = f"deadline {rounds.deadline:g}s" if rounds.deadline else "no deadline"
     rows = {
         "task": settings.job.task or settings.job.model or settings.job.task_kind,
         "protocol": f"{settings.protocol}: {', '.join(container.protocol().kernels)}",
-        "rounds": f"{rounds.clients} clients, quorum {rounds.quorum}, deadline {rounds.deadline:g}s",
+        "rounds": f"{rounds.clients} clients, quorum {rounds.quorum or 'half'}, {deadline}",
         "aggregation": settings.aggregation,
         "optimizer": settings.optimizer or "none",
         "privacy": settings.privacy,

@@ -1,6 +1,7 @@
 """The transport over HTTP."""
 
 import json
+import math
 import os
 import ssl
 import time
@@ -18,7 +19,7 @@ from ...config.secrets import masked
 from ..errors import ConnectionFailed, Refusal, TensorError
 from ..messages.http import CLIENT, EARLIER, GUEST, MESSAGE, TENSORS
 from ..messages.identity import checked_id
-from ..messages.requests import Assignment, GetModel, Reply, Request, StartJob, UpdateModel
+from ..messages.requests import Assignment, GetModel, Heartbeat, Reply, Request, StartJob, UpdateModel
 from ..tensors.wire import decode, encode
 from .progress import tracked
 from .tls import context_for, is_distrust, refusal_advice, refuses_certificate
@@ -26,7 +27,7 @@ from .transport import Transport
 
 _PIECE = 1 << 20
 _WAIT = 20
-_IDLE = 2  # after so many seconds, a server may have closed the connection
+_IDLE = 2.0  # after so many seconds, a server may have closed the connection
 _FOLLOWING: dict[type[Request], list[type[Request]]] = {
     UpdateModel: [StartJob, GetModel],
     StartJob: [GetModel],
@@ -53,11 +54,16 @@ class HttpTransport(Transport):
         self._reads_ahead = False
         self._last_used = 0.0
         self._process = os.getpid()
+        self._max_idle = _IDLE
+        self._settings = settings
+        self._for_heartbeats: HttpTransport | None = None
 
     def __str__(self) -> str:
         return self._shown_url
 
     def call(self, request: Request) -> Any:
+        if type(request) is Heartbeat:
+            return self._heartbeat(request)
         if not (self._ahead and type(self._ahead[0]) is request.reply):
             self._ahead = []
             self._ahead = self._replies_to(request)
@@ -68,6 +74,18 @@ class HttpTransport(Transport):
 
     def close(self) -> None:
         self._http.close()
+        if self._for_heartbeats:
+            self._for_heartbeats.close()
+
+    def _heartbeat(self, request: Heartbeat) -> Reply:
+        """Heartbeats keep a connection of their own, since a new one would cost the server a handshake."""
+        if self._for_heartbeats is None:
+            self._for_heartbeats = HttpTransport(self._settings)
+            self._for_heartbeats._headers = self._headers
+            self._for_heartbeats._max_idle = math.inf
+        with suppress(ConnectionError):  # the server may have closed it meanwhile
+            return self._for_heartbeats._replies_to(request)[0]
+        return self._for_heartbeats._replies_to(request)[0]
 
     def _replies_to(self, request: Request) -> list[Reply]:
         try:
@@ -120,7 +138,7 @@ class HttpTransport(Transport):
         return [kind.reply.model_validate(fields) for kind, fields in zip(kinds, messages, strict=False)]
 
     def _post(self, path: str, body: Any, headers: dict[str, str]) -> HTTPResponse:
-        if time.monotonic() - self._last_used > _IDLE or self._process != os.getpid():
+        if time.monotonic() - self._last_used > self._max_idle or self._process != os.getpid():
             self._http.close()  # a forked child must not read its parent's replies
             self._process = os.getpid()
         if self._http.sock is None:
@@ -146,10 +164,9 @@ class HttpTransport(Transport):
 
 
 def _credentials(settings: ClientSettings) -> dict[str, str]:
-    if settings.client_id is None:
-        headers = {GUEST: f"guest-{uuid.uuid4().hex}"}
-    else:
-        headers = {CLIENT: quote(checked_id(settings.client_id))}
+    headers = {GUEST: f"guest-{uuid.uuid4().hex}"}
+    if settings.client_id is not None:
+        headers[CLIENT] = quote(checked_id(settings.client_id))
     token = settings.token.get_secret_value().strip() if settings.token else ""
     if not (token.isascii() and token.isprintable()):
         raise ConnectionFailed("the token holds characters that no token has")

@@ -111,7 +111,9 @@ class Participant(Attendee):
     def evaluation(self, model: Model, iteration: int, assignment: Assignment) -> Steps[None]:
         if self._evaluate is None or any(stage.withholds for stage, _ in self._halves(assignment)[1]):
             return
-        result = as_evaluation(self._evaluate(writable_copy(model), plan_of(assignment)))
+        plan = plan_of(assignment)
+        plan["iteration"] = iteration
+        result = as_evaluation(self._evaluate(writable_copy(model), plan))
         if result.metrics:
             with ignoring("late", "repeated"):
                 yield as_request(PushMetrics, result, iteration=iteration)

@@ -1,29 +1,87 @@
 """A client's whole time in one job."""
 
+import logging
+import re
+import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
-from ..messages.requests import GetModel
+from ..errors import ConnectionFailed, KernelyardError, TaskError
+from ..messages.requests import Assignment, GetModel, Leave
 from ..tensors.model import Array
+from .heartbeats import Heartbeats
 from .participant import Attendee
 from .transport import Transport
 from .turn import Turn
 
+logger = logging.getLogger("kernelyard")
+
 _SITTING_OUT = 1.0
+_POLL = 0.01
+_FAREWELL = 5.0
 
 
 def attend_to_the_end(attendee: Attendee, transport: Transport) -> dict[str, Array]:
-    """Takes turns until the job has finished, and returns the final model. It closes the transport."""
+    """Takes turns until the job has finished, and returns the final model. It closes the transport.
+
+    If an exception stops it, it first tells the server, so that another client can have its place.
+    """
     with closing(transport):
-        while True:
-            turn = Turn(attendee.attend(), transport)
-            asked = time.monotonic()
-            assignment = turn.run()
-            if assignment.state == "finished":
-                break
-            if not turn.taken:  # it had nothing to send, so the server may answer again at once
-                pause = _SITTING_OUT if assignment.state == "train" else 0.01
-                time.sleep(max(0.0, asked + pause - time.monotonic()))
+        try:
+            with closing(Heartbeats(transport)) as heartbeats:
+                assignment = _take_turns(attendee, transport, heartbeats)
+        except ConnectionFailed:
+            raise
+        except BaseException as error:
+            _leave(transport, error)
+            raise
         final = transport.call(GetModel())
         Turn(attendee.evaluation(final.tensors, final.iteration, assignment), transport).run()
         return dict(final.tensors)
+
+
+def _take_turns(attendee: Attendee, transport: Transport, heartbeats: Heartbeats) -> Assignment:
+    """Returns the assignment which says that the job has finished."""
+    last: Assignment | None = None
+    while True:
+        asked = time.monotonic()
+        assignment: Assignment = transport.call(attendee.check_in())
+        _log_news(assignment, last)
+        last = assignment
+        if assignment.state == "finished":
+            return assignment
+        pause = _POLL
+        if assignment.state == "train":
+            turn = Turn(attendee.turn(assignment), transport)
+            with heartbeats.during(assignment):
+                turn.run()
+            pause = 0 if turn.taken else _SITTING_OUT
+        if time.monotonic() < asked + pause:  # the server answered at once, and would do so again
+            time.sleep(pause)
+
+
+def _log_news(assignment: Assignment, last: Assignment | None) -> None:
+    for warning in assignment.warnings:
+        if last is None or warning not in last.warnings:
+            logger.warning("%s", _printable(warning))
+    if assignment.reason and (last is None or assignment.reason != last.reason):
+        what = "the job has finished" if assignment.state == "finished" else "waiting"
+        logger.info("%s: %s", what, _printable(assignment.reason))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
+
+
+def _leave(transport: Transport, error: BaseException) -> None:
+    """Sends only the exception's type, since its text could hold the client's data."""
+    culprit = error.__cause__ if isinstance(error, TaskError) and error.__cause__ else error
+    request = Leave(error=re.sub(r"\W", "", type(culprit).__name__, flags=re.ASCII)[:100])
+
+    def send() -> None:
+        with suppress(OSError, KernelyardError):
+            transport.call_once(request)
+
+    thread = threading.Thread(target=send, name="kernelyard-farewell", daemon=True)
+    thread.start()
+    thread.join(_FAREWELL)

@@ -16,7 +16,7 @@ _MAX_PAUSE = 5.0
 
 
 class Transport(ABC):
-    """Carries one client's requests, one at a time."""
+    """Carries one client's requests, one at a time, except that a `Heartbeat` comes from another thread."""
 
     @abstractmethod
     def call(self, request: Request) -> Any:
@@ -24,6 +24,10 @@ class Transport(ABC):
 
         It raises the server's `Refusal`, or an `OSError` for trouble that may pass.
         """
+
+    def call_once(self, request: Request) -> Any:
+        """Does what `call` does, with no second try."""
+        return self.call(request)
 
     def close(self) -> None:  # noqa: B027
         """Releases what it holds."""
@@ -54,6 +58,9 @@ class Retrying(Transport):
                     raise ConnectionFailed(message) from error
             time.sleep(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
             pause = min(2 * pause, _MAX_PAUSE)
+
+    def call_once(self, request: Request) -> Any:
+        return self.transport.call_once(request)
 
     def close(self) -> None:
         self.transport.close()

@@ -149,6 +149,19 @@ def _all_finite(values: Array, copy_to: Array | None) -> bool:
     return not bad
 
 
+@compiled()
+def _all_within(values: Array, limit: float) -> bool:
+    bad = False
+    for i in range(len(values)):
+        bad |= abs(widen(values[i])) > limit
+    return not bad
+
+
+def all_within(array: Array, limit: float) -> bool:
+    """Returns whether no value of a float array is larger in size than the limit. NaN is not."""
+    return _all_within(array.ravel().view(_STAND_INS[name_of(array.dtype)].dtype), limit)
+
+
 def all_finite(array: Array, copy_to: Array | None = None) -> bool:
     """Returns whether an array holds no NaN and no infinity. It fills any flat `copy_to` as it looks."""
     array = array.ravel()

@@ -68,6 +68,13 @@ class Missed(Event):
 
 
 @dataclass(frozen=True)
+class Twinned(Event):
+    """Two processes are taking part under one client's id."""
+
+    client: str
+
+
+@dataclass(frozen=True)
 class Left(Event):
     """A client is no longer there to be selected."""
 

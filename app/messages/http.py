@@ -7,7 +7,7 @@ EARLIER = "Kernelyard-Earlier"
 CLIENT = "Kernelyard-Client"
 """This header holds the caller's id, percent-encoded."""
 GUEST = "Kernelyard-Guest"
-"""This header holds a random name, which keeps callers apart where there is neither an id nor a token."""
+"""This header holds a random name. It tells apart callers that share an id, or have none."""
 TENSORS = "application/octet-stream"
 MAX_WAIT = 30.0
 

@@ -57,14 +57,37 @@ class Assignment(Reply):
     terms: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The halves that the client must use, by name, with what each needs to know."""
 
+    heartbeat: float | None = None
+    """How many seconds apart to send heartbeats, from now until the update is accepted."""
+    reason: str | None = None
+    """Why the client has to wait, or why the job has ended early."""
+    warnings: list[str] = Field(default_factory=list)
+    """What the client's operator should know, such as that an update was left out."""
+
     @property
     def pending(self) -> bool:
-        return self.state == "wait"
+        return self.state == "wait" and not self.warnings
 
 
 class StartJob(Request):
     kernel = "start_job"
     reply = Assignment
+
+
+class Heartbeat(Request):
+    kernel = "heartbeat"
+    reply = Reply
+
+    iteration: int
+    """The iteration that the client is working on."""
+
+
+class Leave(Request):
+    kernel = "leave"
+    reply = Reply
+
+    error: str = Field("", pattern=r"^\w{0,100}$")
+    """The type of the exception that stopped the client. Its text could hold data, and is never sent."""
 
 
 class CommittedModel(Reply):

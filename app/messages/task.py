@@ -18,7 +18,8 @@ from ...config.settings import Settings
 from ..errors import KernelyardError, TaskError, TensorError, cause
 from ..tensors.files import read_model
 from ..tensors.model import Array, Model, as_model, writable_copy
-from .training import Plan, Train, Update
+from .metrics import Metric, finite_metrics
+from .training import Plan, Train, Update, as_evaluation
 
 _NOT_THEIRS = str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 
@@ -98,6 +99,11 @@ def evaluator(task: Task) -> Callable[[dict[str, Array], Plan], Mapping[str, flo
             return task.evaluate(model)
 
     return evaluate
+
+
+def held_out_metrics(task: Task, model: Model) -> dict[str, Metric]:
+    """Returns the task's own evaluation of a model, which it is given a copy of."""
+    return finite_metrics(as_evaluation(evaluator(task)(writable_copy(model), Plan())).metrics)
 
 
 @contextmanager

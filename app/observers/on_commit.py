@@ -10,6 +10,7 @@ class CommitHook(Observer):
 
     events = (Committed,)
     in_step = True
+    misses_nothing = True
 
     def __init__(self, on_commit: OnCommit) -> None:
         self._on_commit = on_commit

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..messages.events import Committed, Event
+from ..messages.events import Committed, Event, Finished
 from .observer import Observe, Observer, Watched
 
 logger = logging.getLogger("kernelyard")
@@ -25,7 +25,8 @@ _MIN_COMMITS = 4
 
 
 class Announcer:
-    """An observer may fall behind by `max_bytes` of events and their models. Past that it misses events.
+    """An observer may fall behind by `max_bytes` of events and their models. Past that it misses events,
+    or if it `misses_nothing`, the next iteration waits for it.
 
     Each observer has a thread, except that those `in_step` with a simulated job are called by `catch_up`.
     """
@@ -66,7 +67,7 @@ class Announcer:
     def _close(self) -> None:
         if _running_loop() is self.host_loop:
             self.host_loop = None  # this call blocks it
-        for feed in self._feeds:
+        for feed in reversed(self._feeds):  # the later ones may announce events of their own
             feed.close()
 
     def _finish(self, awaitable: Awaitable[Any]) -> None:
@@ -121,7 +122,9 @@ class _Feed:
         if isinstance(event, Committed):
             size += sum(array.nbytes for array in event.commit.model.values())
         with self._changed:
-            if self._bytes + size > max(self._max_bytes, _MIN_COMMITS * size):
+            self._max_bytes = max(self._max_bytes, _MIN_COMMITS * size)
+            is_full = self._bytes + size > self._max_bytes
+            if is_full and not (self._hooks.misses_nothing or isinstance(event, Finished)):
                 self._missed += 1
                 if self._missed == 1:
                     logger.error("the observer %s is too far behind, and misses events", self._name)
@@ -141,15 +144,25 @@ class _Feed:
                         self._deliver()
                 finally:
                     self._delivering.release()
-        elif not self._lagging:
-            with self._changed:
+            return
+        with self._changed:
+            if not self._lagging:
                 self._lagging = not self._changed.wait_for(lambda: not self.queue, _GRACE)
+            if self._hooks.misses_nothing and self._thread is not threading.current_thread():
+                self._changed.wait_for(lambda: self._bytes <= self._max_bytes)
 
     def wait(self) -> None:
-        self.catch_up()
+        if not self._has_thread:
+            self.catch_up()
+        if self._thread is threading.current_thread():  # the observer itself is closing the job
+            return
         with self._changed:
-            while self.queue and self._has_heard_more():
-                pass
+            while self.queue and self._has_thread:
+                if self._has_heard_more():
+                    continue
+                if not self._hooks.misses_nothing:
+                    break
+                logger.warning("still waiting for %s, which has %d events to go", self._name, len(self.queue))
 
     def close(self) -> None:
         self.wait()

@@ -55,7 +55,7 @@ def chosen_protocol(
     settings: Settings, protocols: Callable[[str], Protocol], halves: Container[str]
 ) -> Protocol:
     protocol = protocols(settings.protocol.kind)
-    _name(protocol, settings.protocol.kind, halves)
+    _name(protocol, settings.protocol.kind, protocols, halves)
     return protocol
 
 
@@ -72,15 +72,23 @@ def chosen_stages(
     steps = []
     for key, family, kind in reversed(on_the_way_up):
         stage = family(kind)
-        _name(stage, kind, halves)
-        steps.append(Step(key, kind, stage, has_client_half=stage.name in halves))
+        has_client_half = _name(stage, kind, family, halves)
+        steps.append(Step(key, kind, stage, has_client_half))
     return Pipeline(steps)
 
 
-def _name(algorithm: Algorithm, kind: str, halves: Container[str]) -> None:
-    """A half that was registered with the kind goes before one that the class inherits the name of."""
-    if kind in halves or not algorithm.name:
+def _name(algorithm: Algorithm, kind: str, family: Any, halves: Container[str]) -> bool:
+    """Names an algorithm, and returns whether it has a client half.
+
+    That is the one that was registered with its kind, or else one that its class names.
+    """
+    if hasattr(family, "has_client_half") and family.has_client_half(kind):
         algorithm.name = kind
+        return True
+    if algorithm.name:
+        return algorithm.name in halves
+    algorithm.name = kind
+    return False
 
 
 def _own_problems(

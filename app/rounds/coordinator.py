@@ -1,39 +1,55 @@
 """Does for a job all that is slow: the user's hooks, the optimizer's step and the writes."""
 
+import logging
 import threading
 import time
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ...config.settings import Settings
 from ..cost.ledger import Ledger
-from ..cost.measurements import CostContext
+from ..cost.measurements import CostContext, Meter
 from ..errors import CommitError, StateError, TensorError, cause
 from ..messages.commit import Commit, Record
 from ..messages.events import Started
+from ..messages.identity import Identity
 from ..state.archive import EVALUATIONS, Archive
 from ..state.store import StateStore
 from ..tensors.model import Model
 from ..tensors.source import Published
 from ..tensors.spec import FLOATS, role_of
 from .announcer import Announcer
+from .best import BestKeeper
 from .choosing import Algorithms
 from .context import Context
-from .evaluations import Evaluations, Line
+from .evaluations import Evaluations
 from .hooks import Clock, Planner, Selection, plan_for
 from .job import Job, Standing
 from .observer import Observe, Watched
 from .outcomes import Failed, NewModel, Remember
 from .pipeline import Pipeline
+from .presence import Presence
 from .round import Round
 
 if TYPE_CHECKING:
     from ..aggregator.aggregator import Aggregator
     from ..aggregator.version import Version
     from ..cache.table import Table
+
+
+logger = logging.getLogger("kernelyard")
+
+
+class _Unstored(NamedTuple):
+    """A commit that has been worked out."""
+
+    version: "Version"
+    record: Record
+    stages: Pipeline
+    meter: Meter
 
 
 class Companion(typing.Protocol):
@@ -49,7 +65,8 @@ class Coordinator:
 
     Whoever changes the `job` holds `lock`. The coordinator holds it only for moments, so that requests
     are answered while it works. If the job is `simulated`, it waits for the observers that are `in_step`.
-    Unless it `recalls`, the protocol starts without the lines of its journal.
+    A simulation also `holds_its_clients`, and all that they know. `enrolment` gives those who
+    hold credentials, and is asked often.
     """
 
     job: Job
@@ -71,8 +88,9 @@ class Coordinator:
         buffers: Iterable[str] = (),
         more_observers: Sequence[Observe] = (),
         companions: Sequence[Companion] = (),
+        enrolment: Callable[[], Collection[Identity]] = frozenset,
         simulated: bool = False,
-        recalls: bool = True,
+        holds_its_clients: bool = False,
     ) -> None:
         self.settings = settings
         self.store = store
@@ -83,11 +101,18 @@ class Coordinator:
         self.tables = {name: tables(name, store.folder) for name in settings.tables}
         self.announcer = Announcer([*observers, *more_observers], settings.compute.memory, simulated)
         self.lock = threading.RLock()
+        self.storing = threading.RLock()
+        """This is held while a commit is stored."""
         self._archive = Archive(store, settings)
         self._selection = selection
         self._planner = planner
         self._companions = companions
-        self._recalls = recalls
+        self._enrolment = enrolment
+        self._enrolled: Collection[Identity] = frozenset()
+        self._simulated = simulated
+        self._recalls = algorithms.protocol.recalls_in_a_simulation or not holds_its_clients
+        self._unstored: _Unstored | None = None
+        self._best: BestKeeper | None = None
         self._counted: dict[str, int] = {}
         self._working = threading.RLock()
         self._resources = ExitStack()
@@ -100,10 +125,10 @@ class Coordinator:
             for table in self.tables.values():
                 stack.enter_context(table)
             self.job = job = self._open_job()
-            stack.enter_context(
-                self.announcer.opened(Watched(self.settings, self.store, self.ledger, job.status))
-            )
-            stack.callback(lambda: self._record(job.evaluations.take_unrecorded()))
+            self._check_enrolment()
+            stack.callback(self._judge_for_the_last_time)
+            watched = Watched(self.settings, self.store, self.ledger, job.status, self._simulated)
+            stack.enter_context(self.announcer.opened(watched))
             job.emit(Started(job.commit))
             self.announcer.catch_up()
             self._resources = stack.pop_all()
@@ -116,13 +141,31 @@ class Coordinator:
     def advance(self) -> None:
         """Does all that is due. Any thread may call it, and waits for work that is already under way."""
         with self._working:
-            while self._settle() or self._draw():
+            self._check_enrolment()
+            while self._settle() or self._judge() or self._draw():
                 self.announcer.catch_up()
-            if self.job.state == "finished":
-                with self.lock:
-                    line = self.job.evaluations.take_unrecorded()
-                self._record(line)
             self.announcer.catch_up()
+
+    def stop(self, reason: str, for_patience: bool = False) -> None:
+        """Ends the job at its last commit. That outlasts a restart."""
+        with self._working:
+            job = self.job
+            if job.state == "finished":
+                return
+            self._archive.note_stop(reason, for_patience)
+            plan = job.last_plan or plan_for(job.commit.iteration, self._planner, job.stages.plan())
+            with self.lock:
+                job.last_plan = plan
+                job.stop(reason)
+                self._unstored = None
+                self.aggregator.accumulator.clear()
+
+    def restart(self) -> None:
+        """Undoes `stop`."""
+        with self._working:
+            if self.job.stopped:
+                self._archive.forget_stop()
+                self.job.stopped = None
 
     def _open_job(self) -> Job:
         aggregator = self.aggregator
@@ -146,83 +189,130 @@ class Coordinator:
         if not stored:
             standing = self._store(aggregator.version, record, *standing)
 
-        evaluations = Evaluations(record.iteration, self._archive.last_evaluation())
-        job = Job(
-            self._archive.job, standing, protocol, self.tables, evaluations, self.clock, self.announcer.emit
-        )
+        emit = self.announcer.emit
+        evaluations = Evaluations(standing.context.commit, self.store.lines(EVALUATIONS) if stored else ())
+        presence = Presence(self.settings.rounds.silence, self.clock, emit, timelines=not self._simulated)
+        job = Job(self._archive.job, standing, protocol, self.tables, evaluations, presence, self.clock, emit)
+        job.stopped = self._archive.stopped()
+        if self.settings.job.best:
+            self._best = BestKeeper(self.store, self.settings.job.best, record.iteration)
+            job.best = self._best.best
         if job.state == "finished":
             job.last_plan = plan_for(record.iteration, self._planner, job.stages.plan())
         return job
+
+    def _check_enrolment(self) -> None:
+        enrolled = self._enrolment()
+        if enrolled is not self._enrolled:
+            self._enrolled = enrolled
+            trainers = {holder.client for holder in enrolled if holder.role == "client"}
+            with self.lock:
+                self.job.enrol({holder.client: holder.client in trainers for holder in enrolled})
 
     def _draw(self) -> bool:
         """Opens a round if there is none, and fills its free places. Returns False if nobody asked for it."""
         job = self.job
         with self.lock:
-            if job.due or not job.take_request_for_draw():
-                return bool(job.due)
+            if job.due:
+                return job.trouble.may_write(self.clock())
+            if not job.drawing.take_request() or job.state == "finished":
+                return False
             round = job.round
         if round is None:
             plan = plan_for(job.commit.iteration + 1, self._planner, job.stages.plan())
             with self.lock:
                 round = job.open_round(plan, self.aggregator.accumulator)
         with self.lock:
-            candidates, draw = job.draw(round)
-        chosen = list(self._selection(candidates, draw)) if draw.count else []
-        with self.lock:
-            job.select(round, chosen)
+            candidates, draw = job.drawing.arguments(round)
+        if draw.count and not job.trouble.paused:
+            chosen = list(self._selection(candidates, draw))
+            with self.lock:
+                job.select(round, chosen)
         return True
 
     def _settle(self) -> bool:
-        """Acts on the open round's outcome. Returns False if the round is only waiting."""
+        """Acts on the open round's outcome. Returns False if there is none, or it must wait to be stored."""
+        job = self.job
         with self.lock:
-            self.job.tick()
-            if self.job.due is None:
+            job.tick()
+            if job.due is None or not job.trouble.may_write(self.clock()):
                 return False
-            round, outcome = self.job.due
+            round, outcome = job.due
         try:
             match outcome:
                 case Remember(line):
                     self._remember(line)
                 case NewModel(aggregate):
-                    self._commit(round, aggregate)
+                    self._unstored = self._unstored or self._work_out(round, aggregate)
+                    with self.storing:
+                        if not job.trouble.paused:
+                            self._commit(round, self._unstored)
                 case Failed(reason):
                     self._fail(round, reason)
         except (CommitError, StateError, TensorError) as error:
-            self._fail(round, str(error))
+            if isinstance(error, StateError) and (self._unstored or isinstance(outcome, Remember)):
+                with self.lock:
+                    job.postponed(round, str(error))
+            else:
+                self._fail(round, str(error))
         except BaseException as error:
-            if self.job.due:
+            if job.due:
                 self._fail(round, cause(error))
             raise
         return True
 
+    def _judge(self) -> bool:
+        """Records evaluations, and keeps the best commit. Returns False if there were none."""
+        evaluations = self.job.evaluations
+        has_work = bool(evaluations.unrecorded or evaluations.unjudged)
+        while evaluations.unrecorded:
+            self._archive.note(EVALUATIONS, evaluations.unrecorded.popleft())
+        while evaluations.unjudged:
+            scores = evaluations.unjudged.popleft()
+            try:
+                if self._best and (reason := self._best.consider(scores)):
+                    self.stop(reason, for_patience=True)
+            except StateError as error:
+                logger.error("iteration %d is not judged for job.best: %s", scores.commit.iteration, error)
+            self.job.best = self._best.best if self._best else None
+        return has_work
+
+    def _judge_for_the_last_time(self) -> None:
+        self.job.evaluations.flush(complete=self.job.state == "finished")
+        self._judge()
+
     def _remember(self, line: object) -> None:
-        assert self.job.protocol.journal
+        if self.job.protocol.journal is None:
+            raise CommitError("a round asks to `Remember` a line, and its protocol names no `journal`")
         self.store.append(self.job.protocol.journal, line)
         with self.lock:
             self.job.remembered(line)
 
     def _fail(self, round: Round, reason: str) -> None:
         with self.lock:
+            self._unstored = None
             self.aggregator.accumulator.clear()
             self.job.failed(round, reason)
 
-    def _commit(self, round: Round, aggregate: Callable[[], Model]) -> None:
-        """Nothing that anyone can see changes until the new version is stored."""
+    def _work_out(self, round: Round, aggregate: Callable[[], Model]) -> _Unstored:
         meter = self.ledger.meter(CostContext("commit"))
         record = round.record()
         version = self.aggregator.step(aggregate())
         stages = round.stages.successor(round.accumulators[:-1], record)
         self.aggregator.accumulator.clear()
+        return _Unstored(version, record, stages, meter)
+
+    def _commit(self, round: Round, unstored: _Unstored) -> None:
+        """Nothing that anyone can see changes until the new version is stored."""
+        version, record, stages, meter = unstored
         standing = self._store(version, record, round.context, stages)
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
         with self.lock:
+            self._unstored = None
             self.aggregator.adopt(version)
             if stages.steps:
                 self._counted |= dict.fromkeys(record.clients, record.iteration)
-            evaluation = self.job.evaluations.take_unrecorded()
-            self.job.evaluations.move_to(record.iteration)
             self.job.committed(round, standing)
-        self._record(evaluation)
 
     def _store(self, version: "Version", record: Record, context: Context, stages: Pipeline) -> Standing:
         commit = Commit(Published(version.model), record.model_copy(update={"privacy": stages.report()}))
@@ -233,7 +323,3 @@ class Coordinator:
         self._archive.save(commit, version.state | stages.state)
         context = replace(context, commit=commit)
         return Standing(context, stages.at(context))
-
-    def _record(self, evaluation: Line | None) -> None:
-        if evaluation:
-            self._archive.note(EVALUATIONS, evaluation)

@@ -25,7 +25,8 @@ class Dispatcher:
     def __init__(self, coordinator: Coordinator, round_kernels: Callable[[str], RoundKernel]) -> None:
         self.coordinator = coordinator
         settings = coordinator.settings
-        names = [*coordinator.algorithms.kernels, *(choice.kind for choice in settings.rounds.extra)]
+        names = [*coordinator.algorithms.kernels, "heartbeat", "leave"]
+        names += [choice.kind for choice in settings.rounds.extra]
         if settings.tables:
             names += ["pull_rows", "push_rows"]
         self.kernels = {name: round_kernels(name) for name in names}
@@ -64,25 +65,33 @@ class Dispatcher:
         job = self.coordinator.job
         try:
             kernel = self._kernel(caller, name)
+            job.presence.hear(caller.client)
             with self._turn_of(kernel):
                 reply = self._metered(kernel, request, CostContext(name, caller.client), costs)
                 if kernel.exclusive:
                     job.tick()
                 return reply
         except Refusal as refusal:
-            job.emit(Refused(caller.client, name, refusal.code, refusal.message))
+            self.refused(caller.client, name, refusal)
             raise
 
     def admit(self, caller: Identity, request: Request, name: str) -> None:
         """Raises what `answer` would raise whatever the request's tensors are."""
-        job = self.coordinator.job
         try:
             kernel = self._kernel(caller, name)
             with self._turn_of(kernel):
                 self._admit(kernel, caller.client, request)
         except Refusal as refusal:
-            job.emit(Refused(caller.client, name, refusal.code, refusal.message))
+            self.refused(caller.client, name, refusal)
             raise
+
+    def refused(self, client: str, name: str, refusal: Refusal) -> None:
+        """Announces a refusal. If the same request would be refused again, the client may lose its place."""
+        job = self.coordinator.job
+        job.emit(Refused(client, name, refusal.code, refusal.message))
+        if refusal.code in ("bad_update", "too_large") and self.kernels[name].costs_the_place:
+            with self.coordinator.lock:
+                job.dismiss(client, f"its update was refused: {refusal.message}")
 
     @cached_property
     def _max_update_bytes(self) -> int:

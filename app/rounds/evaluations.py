@@ -1,40 +1,87 @@
-"""The evaluations of the last commit, as they come in."""
+"""The evaluations of a job's commits, as they come in."""
 
-from typing import Any
+from collections import deque
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
 
+from ..messages.commit import Commit
+from ..messages.metrics import Metric
 from .metrics import WeightedMetrics
 
 Line = dict[str, Any]
+"""A line of the evaluations' journal."""
+
+
+class Source(IntEnum):
+    """Where a commit's metrics come from. A later one says more about the commit."""
+
+    TRAINING = 0
+    CLIENTS = 1
+    HELD_OUT = 2
+
+
+class Scores(NamedTuple):
+    """The metrics of a commit, once they are complete."""
+
+    commit: Commit
+    source: Source
+    metrics: Mapping[str, Metric]
 
 
 class Evaluations:
-    """Combines the evaluations of one commit at a time. `recorded` is the last line of their journal."""
+    """Combines the clients' evaluations of the last commit. `recorded` holds the journal's lines so far.
 
-    def __init__(self, iteration: int, recorded: Line | None) -> None:
+    The coordinator takes what is `unrecorded` and `unjudged`.
+    """
+
+    def __init__(self, commit: Commit, recorded: Sequence[Line]) -> None:
         self.current = WeightedMetrics()
-        self._iteration = iteration
-        self._recorded = recorded
+        self.held_out = next((line for line in reversed(recorded) if line.get("held_out")), None)
+        """The line of the task's last evaluation."""
+        self.unrecorded: deque[Line] = deque()
+        self.unjudged: deque[Scores] = deque()
+        self._commit = commit
+        self._recorded = next((line for line in reversed(recorded) if not line.get("held_out")), None)
+        self._is_complete = False
 
     @property
-    def latest(self) -> Line | None:
-        """The line for the last commit that anyone has evaluated."""
+    def by_clients(self) -> Line | None:
+        """The line of the last commit that clients evaluated. Of two for one commit, the fuller counts."""
         current = self.current
-        if not current.means:
-            return self._recorded
-        return {
-            "iteration": self._iteration,
-            "clients": len(current.clients),
-            "metrics": current.means.copy(),
-        }
+        recorded = self._recorded
+        count = len(current.clients)
+        is_fuller = (
+            recorded and recorded["iteration"] == self._commit.iteration and recorded["clients"] > count
+        )
+        if is_fuller or not current.means:
+            return recorded
+        return {"iteration": self._commit.iteration, "clients": count, "metrics": current.means.copy()}
 
-    def take_unrecorded(self) -> Line | None:
-        """Returns the line that the journal should gain, if there is one."""
-        line = self.latest
-        if line == self._recorded:
-            return None
-        self._recorded = line
-        return line
+    def add_held_out(self, commit: Commit, metrics: Mapping[str, Metric]) -> None:
+        """Takes the task's evaluation of any commit."""
+        if metrics:
+            line = {"iteration": commit.iteration, "clients": 0, "metrics": dict(metrics), "held_out": True}
+            if line != self.held_out:
+                self.unrecorded.append(line)
+            self.held_out = line
+            self.unjudged.append(Scores(commit, Source.HELD_OUT, metrics))
 
-    def move_to(self, iteration: int) -> None:
+    def flush(self, complete: bool) -> None:
+        """Queues the clients' line if it has changed. If no more are to come, it queues their scores too."""
+        line = self.by_clients
+        if line is None or line["iteration"] != self._commit.iteration:
+            return
+        if line is not self._recorded and line != self._recorded:
+            self._recorded = line
+            self.unrecorded.append(line | {"client_metrics": dict(self.current.by_client)})
+        if complete and not self._is_complete:
+            self._is_complete = True
+            self.unjudged.append(Scores(self._commit, Source.CLIENTS, line["metrics"]))
+
+    def move_to(self, commit: Commit) -> None:
+        self.flush(complete=True)
+        self.unjudged.append(Scores(commit, Source.TRAINING, commit.record.metrics))
         self.current = WeightedMetrics()
-        self._iteration = iteration
+        self._commit = commit
+        self._is_complete = False

@@ -41,11 +41,15 @@ def fixed_plan(settings: Settings) -> Planner:
 def plan_for(iteration: int, planner: Planner, additions: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a plan as JSON values. A mapping in the planner's place is the plan of every iteration."""
     plan = planner(iteration) if callable(planner) else planner
+    return as_json(plan, "a plan") | as_json(additions, "a stage's plan")
+
+
+def as_json(mapping: Mapping[str, Any], what: str) -> dict[str, Any]:
+    """Returns a mapping with its NumPy values made plain. Raises a `TaskError` if JSON can't hold it."""
     try:
-        values = to_jsonable_python({**plan, **additions}, fallback=lambda value: value.tolist())
-        return _PLAN.validate_python(values)
+        return _PLAN.validate_python(to_jsonable_python(dict(mapping), fallback=lambda value: value.tolist()))
     except (AttributeError, TypeError, ValueError) as error:
-        raise TaskError(f"a plan should be a mapping of finite JSON values, not {plan!r:.200}") from error
+        raise TaskError(f"{what} should be a mapping of finite JSON values, not {mapping!r:.200}") from error
 
 
 class FakeClock:

@@ -1,25 +1,28 @@
 """Where a job stands. Nothing here does I/O or calls the user's code: that is left to the coordinator."""
 
-import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ..errors import Refusal
+from ..errors import Refusal, cause
 from ..messages import events
 from ..messages.commit import Commit
 from ..messages.metrics import Metric
 from .context import Context
+from .drawing import Drawing
 from .evaluations import Evaluations
-from .hooks import Clock, Draw
+from .hooks import Clock
 from .outcomes import Failed, NewModel, Remember, Waiting
 from .pipeline import Pipeline
 from .presence import Presence
 from .protocol import Protocol
 from .round import Opening, Round
+from .trouble import Trouble
 
 if TYPE_CHECKING:
     from ..aggregator.by_kernels import KernelAccumulator
     from ..cache.table import Table
+    from .best import Best
 
 
 class NotYet(Exception):
@@ -50,6 +53,7 @@ class Job:
         protocol: Protocol,
         tables: "Mapping[str, Table]",
         evaluations: Evaluations,
+        presence: Presence,
         clock: Clock,
         emit: Callable[[events.Event], None],
     ) -> None:
@@ -59,28 +63,23 @@ class Job:
         self.protocol = protocol
         self.tables = tables
         self.evaluations = evaluations
+        self.presence = presence
         self.clock = clock
         self.emit = emit
+        self.drawing = Drawing(self.settings, protocol, presence)
+        self.trouble = Trouble(self.settings.rounds, emit)
         self.round: Round | None = None
         self.due: Due | None = None
+        self.stopped: str | None = None
+        """Why it was ended before its time, if it was."""
+        self.best: Best | None = None
         self.last_plan: dict[str, Any] = {}
         """The plan of the last commit, which goes with the final evaluation."""
-        self.failures = 0
-        """How many attempts have failed since the last commit."""
-        self.paused: str | None = None
-        """The reason, while it is paused."""
         self.news = 0
         """Rises whenever an answer of "not yet" may have changed."""
         self.chores = 0
         """Rises whenever a request leaves work that it should see done before it is answered."""
-        self._presence = Presence(self.settings.rounds.deadline, emit)
-        self._roster: Sequence[str] = ()
-        self._failure_limit = self.settings.rounds.max_failures
-        self._rng = random.Random()
-        self._wants_draw = False
-        self._someone_waits = False
-        self._asking: set[str] = set()
-        self._considered: set[str] = set()
+        self._last_evaluated = math.inf
 
     @property
     def commit(self) -> Commit:
@@ -93,98 +92,158 @@ class Job:
     @property
     def state(self) -> Literal["running", "paused", "finished"]:
         context, stages = self.standing
-        if context.commit.iteration >= self.settings.job.iterations or stages.exhausted:
+        if context.commit.iteration >= self.settings.job.iterations or stages.exhausted or self.stopped:
             return "finished"
-        return "paused" if self.paused else "running"
+        return "paused" if self.trouble.paused else "running"
 
     @property
     def early_end(self) -> str | None:
         """Why it has finished before `job.iterations`, if it has."""
-        return self.stages.exhausted if self.commit.iteration < self.settings.job.iterations else None
+        if self.commit.iteration >= self.settings.job.iterations:
+            return None
+        return self.stopped or self.stages.exhausted
 
     def status(self) -> dict[str, Any]:
-        """Returns where it stands, as JSON values. This needs no lock."""
+        """Returns where it stands, as JSON values that name no client. This needs no lock."""
         round = self.round
         record = self.commit.record
+        evaluation = self.evaluations.by_clients or self.evaluations.held_out
         return {
             "job": self.id,
             "state": self.state,
-            "reason": self.paused or self.early_end,
+            "reason": self.early_end or self.trouble.paused,
+            "waiting": self.waits_for(),
             "privacy": record.privacy,
             "iteration": record.iteration,
             "iterations": self.settings.job.iterations,
             "selected": len(round.selected) if round else 0,
             "reported": len(round.reports.clients) if round else 0,
             "seconds_left": round.seconds_left(self.clock()) if round else None,
-            "failures": self.failures,
+            "failures": self.trouble.failures,
             "metrics": record.metrics,
             "tables": {name: vars(table.statistics) for name, table in self.tables.items()},
-            "evaluation": self.evaluations.latest,
+            "evaluation": evaluation
+            and {key: evaluation[key] for key in ("iteration", "clients", "metrics")},
+            "held_out": self.evaluations.held_out,
+            "best": self.best and self.best.model_dump(include={"iteration", "metric", "value"}),
         }
+
+    def waits_for(self) -> str | None:
+        """Says what the job is waiting for, and names no client."""
+        round = self.round
+        iteration = self.commit.iteration + 1
+        if self.state == "finished":
+            return None
+        if self.trouble.retry_at is not None:
+            return f"the server can't store iteration {iteration}, and is trying again"
+        if self.trouble.paused:
+            return (
+                "the job is paused"
+                if self.trouble.resumes_at is None
+                else "the job has paused after failures"
+            )
+        if round:
+            return f"in iteration {iteration}, {round.waits_for()}"
+        return f"iteration {iteration} is being committed" if self.due else "no client has checked in"
 
     # What round kernels do.
 
     def check_in(self, client: str) -> Round | None:
         """Notes that a client is ready, and returns the round that it should train for, if there is one."""
-        self._presence.see(client, self.clock())
-        considered = client in self._considered
-        self._considered.discard(client)
+        drawing = self.drawing
+        if client in drawing.revoked:  # it was let in before that, and has been waiting since
+            raise Refusal("unavailable", "its credentials have changed", 0)
+        self.presence.join(client)
+        was_considered = drawing.take_considered(client)
         if self.state != "running":
             return None
         round = self.round
-        may_be_chosen = round is None or (round.free_places and client not in round.selected)
-        if may_be_chosen and not (considered or self.due):
-            self._asking.add(client)
-            self._wants_draw = True
-            raise NotYet
         if round and round.awaits(client):
             return round
-        self._someone_waits = True
+        may_be_chosen = round is None or drawing.may_have_a_place(client, round)
+        if may_be_chosen and not (was_considered or self.due):
+            drawing.ask(client)
+            raise NotYet
+        drawing.someone_waits = True
         return None
 
     def round_for(self, client: str) -> Round:
-        """Returns the open round, or raises a `Refusal` if nothing is expected of this client."""
+        """Returns the open round, or raises a `Refusal` if nothing is expected of this client.
+
+        A client that has lost its place gets it back, if it is still free.
+        """
+        round = self.round
         if self.state == "finished":
             raise Refusal("finished", f"the job ended at iteration {self.commit.iteration}")
-        if self.round:
-            return self.round
-        if self.protocol.holds_place(client):
-            self._wants_draw = True
-            raise NotYet
-        raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
+        if round:
+            if client in round.missed:
+                self.select(round, [client])
+            return round
+        if not self.protocol.holds_place(client):
+            raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
+        if self.due and not self.trouble.may_write(self.clock()):
+            raise Refusal("unavailable", str(self.waits_for()), 1)
+        self.drawing.ask()
+        raise NotYet
 
     def add_evaluation(self, client: str, metrics: Mapping[str, Metric], weight: float) -> None:
-        """Takes an evaluation of the last commit."""
+        """Takes a client's evaluation of the last commit."""
         current = self.evaluations.current
         current.add(client, metrics, weight)
         self.emit(events.Evaluated(self.commit.iteration, len(current.clients), dict(current.means)))
         if self.state == "finished":  # no later commit will come to record it
+            contributors = self.commit.record.clients
+            self.evaluations.flush(complete=all(map(current.clients.__contains__, contributors)))
+            self._last_evaluated = self.clock()
             self.chores += 1
 
-    def leave(self, client: str, reason: str) -> None:
-        """A client that has left is not drawn until it checks in again."""
-        self._presence.forget(client, reason)
+    def add_held_out(self, commit: Commit, metrics: Mapping[str, Metric]) -> None:
+        """Takes the task's own evaluation of a commit, which needn't be the last."""
+        self.evaluations.add_held_out(commit, metrics)
+        self.emit(events.Evaluated(commit.iteration, 0, dict(metrics), held_out=True))
 
-    def pause(self, reason: str) -> None:
-        """Updates that are under way still count, but nothing starts or commits."""
-        self.paused = reason
-        self.emit(events.Paused(reason))
+    def dismiss(self, client: str, reason: str) -> bool:
+        """Takes any place from a client, and draws it no more until it checks in. True if it was awaited."""
+        round = self.round
+        was_awaited = round is not None and round.is_waiting_for(client)
+        if round and was_awaited:
+            round.drop(client, reason, self.clock())
+            self.news += 1
+            if client in round.missed:
+                self.emit(events.Missed(client, round.iteration, reason))
+        if was_awaited or client in self.presence.records:
+            self.presence.record_of(client).last_error = reason
+        self.presence.forget(client, reason)
+        return was_awaited
+
+    def hang_up(self, client: str) -> None:
+        """A client that hung up while it waited is not drawn until it is back. One with a place keeps it."""
+        if not (self.round and self.round.is_waiting_for(client)):
+            self.presence.forget(client, "it hung up")
 
     def resume(self) -> None:
-        if self.paused:
-            self.emit(events.Resumed())
-            if self.round and self.round.selected:
-                self.round.start_clock(self.clock())
-        self.paused = None
-        self._failure_limit = self.failures + self.settings.rounds.max_failures
+        now = self.clock()
+        if self.trouble.paused and self.round:
+            self.round.start_clock(now)
+        self.trouble.resume(now)
         self.news += 1
 
     def tick(self) -> bool:
-        """Asks the open round how it stands. Returns True if that has just left an outcome `due`."""
+        """Lets time act on the job. Returns True if that has just left an outcome `due`."""
         round = self.round
-        if round is None or self.due or self.paused:
+        now = self.clock()
+        if self.trouble.resumes_at is not None and now >= self.trouble.resumes_at:
+            self.resume()
+        if now >= self._last_evaluated + self.settings.rounds.silence:
+            self.evaluations.flush(complete=True)
+        if round is None or self.due or self.trouble.paused:
             return False
-        outcome = round.tick(self.clock())
+        for client, reason in round.overdue(now).items():
+            self.dismiss(client, reason)
+        try:
+            outcome = round.tick(now)
+        except Exception as error:  # it would raise again at every tick
+            outcome = Failed(cause(error))
         if isinstance(outcome, Waiting):
             self.news += outcome.news
             return False
@@ -196,79 +255,89 @@ class Job:
 
     # What the coordinator does.
 
-    def invite(self, roster: Sequence[str]) -> None:
-        """Asks for a draw. From now on clients are drawn from this roster, and not from those present."""
-        self._roster = roster
-        self._wants_draw = True
-
-    def take_request_for_draw(self) -> bool:
-        """Returns whether anyone wants a draw. Those who asked get their answer when they ask again."""
-        wanted = self._wants_draw and self.state != "finished"
-        self._wants_draw = False
-        self._considered |= self._asking
-        self._asking.clear()
-        return wanted
+    def enrol(self, holders: Mapping[str, bool]) -> None:
+        """Takes the ids that now have credentials, each with whether it is one that trains."""
+        for client in self.drawing.enrol(holders):
+            self.dismiss(client, "its token was revoked, or has expired")
+            self.news += 1
+        if self.round:
+            self.drawing.resize(self.round)
 
     def open_round(self, plan: dict[str, Any], kernels: "KernelAccumulator") -> Round:
         context, stages = self.standing
-        attempt = self.failures + 1
-        quorum = self.protocol.quorum(self.settings)
-        opening = Opening(context, stages, kernels, attempt, plan, quorum, self.clock())
-        round = self.round = self.protocol.round(opening)
-        seed = f"{self.settings.job.seed}/{round.iteration}/{attempt}"
-        self._rng = random.SystemRandom() if stages.withholds else random.Random(seed)
-        return round
+        attempt = self.trouble.failures + 1
+        places, quorum = self.drawing.size()
+        opening = Opening(
+            context, stages, kernels, self.presence.records, attempt, plan, places, quorum, self.clock()
+        )
+        self.round = self.protocol.round(opening)
+        self.drawing.seed(self.round)
+        return self.round
 
-    def draw(self, round: Round) -> tuple[Sequence[str], Draw]:
-        """Returns the arguments of the `selection` hook. The count is 0 if nobody may be selected."""
-        if self.paused or not round.free_places:
-            return (), Draw(0, round.iteration, self._rng)
-        present = self._roster or self._presence.clients(self.clock())
-        return round.candidates(present), Draw(round.free_places, round.iteration, self._rng)
-
-    def select(self, round: Round, chosen: Iterable[str]) -> None:
+    def select(self, round: Round, chosen: list[str]) -> None:
         if round is not self.round:
             return
-        before = len(round.selected)
-        round.select(chosen, self.clock())
-        newcomers = list(round.selected)[before:]
+        newcomers = round.select(chosen, self.clock())
         for client in newcomers:
+            self.presence.record_of(client).become("selected")
             self.emit(events.Selected(client, round.iteration))
-        if not self._considered.issuperset(newcomers):  # others were chosen, who may be waiting
+        if not self.drawing.will_ask_again(newcomers):
             self.news += 1
 
     def remembered(self, line: Any) -> None:
         self.protocol.recall([line])
+        self.trouble.wrote()
         self.due = None
 
     def committed(self, round: Round, standing: Standing) -> None:
         self.standing = standing
         self.last_plan = round.plan
-        self.failures = 0
-        self._failure_limit = self.settings.rounds.max_failures
+        self.trouble.wrote()
+        self.trouble.committed()
+        self.evaluations.move_to(self.commit)
+        self.drawing.has_committed = True
+        self._close(round, self.commit.record.missed)
         self.emit(events.Committed(self.commit))
         if self.state == "finished":
             self.emit(events.Finished(self.commit.iteration, self.early_end))
-        self._close(round)
 
     def failed(self, round: Round, reason: str) -> None:
-        self.failures += 1
-        self.emit(events.AttemptFailed(round.iteration, round.attempt, reason))
-        if self.failures >= self._failure_limit:
-            self.pause(f"iteration {round.iteration} failed {self.failures} times in a row: {reason}")
-        self._close(round)
+        self.trouble.wrote()
+        self.trouble.fail(round.iteration, reason, self.clock())
+        self._close(round, {})
 
-    def _close(self, round: Round) -> None:
+    def postponed(self, round: Round, reason: str) -> None:
+        """What is due couldn't be stored. It stays due, so that nobody's work is lost."""
+        self.trouble.fail(round.iteration, reason, self.clock())
+        self.trouble.back_off(self.clock())
+
+    def stop(self, reason: str) -> None:
+        """Ends the job at its last commit."""
+        round = self.due.round if self.due else self.round
+        self.stopped = reason
+        self.trouble.wrote()
+        if round:
+            self._close(round, dict.fromkeys(round.selected, f"the job has ended: {reason}"))
+        self.news += 1
+        self.emit(events.Finished(self.commit.iteration, reason))
+
+    def _close(self, round: Round, left_out: Mapping[str, str]) -> None:
+        for client, reason in left_out.items():
+            absentee = self.presence.record_of(client)
+            absentee.note(f"iteration {round.iteration} has ended without the update of {client}: {reason}")
+            if client not in round.missed:
+                absentee.last_error = reason
+                self.emit(events.Missed(client, round.iteration, reason))
         now = self.clock()
         for client in round.selected:
-            if client in round.reports.clients:
-                self._presence.see(client, now)
-            elif not self.protocol.holds_place(client):
-                self._presence.forget(client, f"it did not report for iteration {round.iteration}")
+            record = self.presence.records.get(client)
+            if record and client in round.reports.clients:
+                if record.state != "left":
+                    record.last_seen = now
+                    record.become("waiting")
+            elif record and not self.protocol.holds_place(client):
+                self.presence.forget(client, f"it did not report for iteration {round.iteration}")
         self.round = None
         self.due = None
-        # If clients are waiting, the next round opens before they are woken, so that each asks only once.
-        self._wants_draw |= self._someone_waits and not (self.paused or self._roster)
-        self._someone_waits = False
-        self._considered.clear()
+        self.drawing.round_is_over(may_go_on=not self.trouble.paused)
         self.news += 1

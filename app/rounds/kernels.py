@@ -13,6 +13,8 @@ from ..messages.requests import (
     CommittedModel,
     GetModel,
     GetPackage,
+    Heartbeat,
+    Leave,
     PushMetrics,
     Reply,
     Request,
@@ -21,6 +23,8 @@ from ..messages.requests import (
 )
 from .job import Job
 from .round import Round
+
+_MAX_HEARTBEAT = 20.0
 
 
 class RoundKernel(Configurable, ABC):
@@ -31,8 +35,14 @@ class RoundKernel(Configurable, ABC):
     """The roles that may call it."""
     exclusive: ClassVar[bool] = True
     """If True, it is called with the job's lock held, and the job moves on afterwards if it can."""
+    costs_the_place: ClassVar[bool] = False
+    """If True, a client whose request is refused for good, as too large or a bad update, loses its place."""
     max_bytes: ClassVar[int | None] = None
     """The limit on a request's tensors. By default it is the size of an update."""
+
+    def answer_at_once(self, job: Job, client: str, request: Any) -> Reply | None:
+        """May answer a request that needs no work. A service asks on its loop, with no lock or meter."""
+        return None
 
     def admit(self, job: Job, client: str, request: Any) -> None:
         """Raises a `Refusal` for what is plain without the tensors, so that they needn't be received."""
@@ -49,10 +59,16 @@ class StartJobKernel(RoundKernel):
 
     def handle(self, job: Job, client: str, request: StartJob) -> Assignment:
         round = job.check_in(client)
+        record = job.presence.records[client]
+        warnings = list(record.notes)
+        record.notes = ()
         if round is None:
-            return Assignment(**assignment_to(None, job))
+            return Assignment(**assignment_to(None, job), warnings=warnings)
         round.assign(client, job.clock())
-        return Assignment(**assignment_to(round, job), counted=round.context.counted.get(client))
+        if record.twinned:
+            warnings.append(f"another process is also taking part as {client}. Give each a token of its own")
+        counted = round.context.counted.get(client)
+        return Assignment(**assignment_to(round, job), counted=counted, warnings=warnings)
 
 
 def assignment_to(round: Round | None, job: Job) -> dict[str, Any]:
@@ -60,18 +76,52 @@ def assignment_to(round: Round | None, job: Job) -> dict[str, Any]:
     common = {"job": job.id, "protocol": job.settings.protocol.kind, "gradients": job.protocol.gradients}
     last = job.commit.iteration
     if round:
-        timing = {"iteration": round.iteration, "seconds_left": round.seconds_left(job.clock())}
         work = {"plan": round.plan, "terms": round.terms(), "packaged": round.stages.changes_downloads}
-        return {"state": "train", **work, **timing, **common}
+        heartbeat = min(job.settings.rounds.silence / 3, _MAX_HEARTBEAT)
+        timing = {"seconds_left": round.seconds_left(job.clock()), "heartbeat": heartbeat}
+        return {"state": "train", "iteration": round.iteration, **work, **timing, **common}
     if job.state == "finished":
-        return {
-            "state": "finished",
-            "iteration": last,
-            "plan": job.last_plan,
-            "terms": job.stages.terms,
-            **common,
-        }
-    return {"state": "wait", "iteration": last + 1, **common}
+        work = {"plan": job.last_plan, "terms": job.stages.terms}
+        reason = job.early_end and (job.stages.exhausted or "it was ended early")
+        return {"state": "finished", "iteration": last, "reason": reason, **work, **common}
+    return {"state": "wait", "iteration": last + 1, "reason": job.waits_for(), **common}
+
+
+class HeartbeatKernel(RoundKernel):
+    """Keeps a client's place while it works. After a restart or a silence, it asks for the place again."""
+
+    request = Heartbeat
+
+    def answer_at_once(self, job: Job, client: str, request: Heartbeat) -> Reply | None:
+        round = job.round
+        record = job.presence.records.get(client)
+        return Reply() if round and record and record.beats and client in round.selected else None
+
+    def handle(self, job: Job, client: str, request: Heartbeat) -> Reply:
+        round = job.round
+        if request.iteration == job.commit.iteration + 1:
+            if round and client in round.missed:
+                job.round_for(client)
+            elif not (round and client in round.selected):
+                job.check_in(client)
+        record = job.presence.records.get(client)
+        if record:
+            record.beats = True
+            if record.state == "selected":
+                record.become("training")
+        return Reply()
+
+
+class LeaveKernel(RoundKernel):
+    """Gives up the place of a client that is stopping."""
+
+    request = Leave
+
+    def handle(self, job: Job, client: str, request: Leave) -> Reply:
+        record = job.presence.records.get(client)
+        if record and record.state != "left":
+            job.dismiss(client, f"it stopped at a {request.error}" if request.error else "it stopped")
+        return Reply()
 
 
 class GetModelKernel(RoundKernel):
@@ -100,14 +150,16 @@ class UpdateModelKernel(RoundKernel):
     """Takes a selected client's update."""
 
     request = UpdateModel
+    costs_the_place = True
 
     def admit(self, job: Job, client: str, request: UpdateModel) -> None:
-        _check_weight(job, request.weight)
         job.round_for(client).admit(client, request.iteration, job.clock())
+        _check_weight(job, request.weight)
 
     def handle(self, job: Job, client: str, request: UpdateModel) -> Accepted:
         round = job.round_for(client)
         weight, metrics = round.accept(client, request)
+        job.presence.record_of(client).become("reported")
         job.emit(Reported(client, round.iteration, weight, metrics))
         return Accepted(iteration=request.iteration)
 

@@ -22,6 +22,7 @@ class Watched:
     store: StateStore
     ledger: Ledger
     status: Callable[[], dict[str, Any]]
+    simulated: bool = False
 
 
 class Observer(Configurable):
@@ -34,6 +35,8 @@ class Observer(Configurable):
 
     A simulation then waits for it. A service does so for a tenth of a second at most.
     """
+    misses_nothing: bool = False
+    """True if the job should wait for it rather than let it miss an event, or close without it."""
 
     def problems(self, settings: Settings) -> Iterator[str]:
         """Yields a reason for anything in the settings that it can't work with. `check` reports them."""

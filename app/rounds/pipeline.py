@@ -12,6 +12,7 @@ from ..messages.commit import Record
 from ..tensors.model import Array, Model, as_model
 from ..tensors.source import Published
 from .context import Context
+from .hooks import as_json
 from .stage import Stage
 
 
@@ -87,7 +88,13 @@ class Pipeline:
     def terms(self) -> dict[str, Any]:
         """What the client halves are told, by name."""
         stages = (step.stage for step in self.steps if step.has_client_half)
-        return {stage.name: {"roles": stage.context.roles, **(stage.terms() or {})} for stage in stages}
+        return {
+            stage.name: {
+                "roles": stage.context.roles,
+                **as_json(stage.terms() or {}, f"the terms of {stage.name}"),
+            }
+            for stage in stages
+        }
 
     def plan(self) -> dict[str, Any]:
         plan: dict[str, Any] = {}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ...config.settings import Settings
 from .round import Opening, Round
 from .traits import Algorithm
 
@@ -18,6 +17,7 @@ class Protocol(Algorithm):
     """The names of the active round kernels."""
     journal: ClassVar[str | None] = None
     """The name of the journal that holds what its rounds ask to `Remember`."""
+    recalls_in_a_simulation: ClassVar[bool] = True
 
     @property
     def gradients(self) -> bool:
@@ -35,6 +35,6 @@ class Protocol(Algorithm):
         """Whether a client keeps its place from one round to the next."""
         return False
 
-    def quorum(self, settings: Settings) -> int:
-        """Returns the fewest updates that it commits."""
-        return settings.rounds.quorum
+    def quorum(self, usual: int) -> int:
+        """Returns the fewest updates that it commits, given the quorum that the settings ask for."""
+        return usual

@@ -16,6 +16,7 @@ from ..files import as_state_error
 from ..messages.requests import MAX_JSON_BYTES
 from ..rounds.dispatcher import too_large
 from .engine import Engine
+from .transfers import Moved
 
 MAX_UPLOADS = 4
 """How many uploads one client may have under way."""
@@ -52,40 +53,42 @@ class Bodies:
         )
 
     @asynccontextmanager
-    async def large(self, request: Request, client: str, size: int) -> AsyncIterator[Any]:
-        """Gives a buffer that holds the body, for as long as the block lasts."""
+    async def large(self, request: Request, client: str, size: int, moved: Moved) -> AsyncIterator[Any]:
+        """Gives a buffer that holds the body while the block lasts. `moved` is told of each piece."""
         if self._uploading[client] >= MAX_UPLOADS:
             raise Refusal("busy", f"{client} already has {MAX_UPLOADS} uploads under way", 1)
         async with AsyncExitStack() as stack:
             self._uploading[client] += 1
             stack.callback(self._finished, client)
             if size <= SMALL or await _take_place(self._in_memory, 1, stack):
-                yield await self._to_memory(request, size)
+                yield await self._to_memory(request, size, moved)
             else:
                 # A body that is being read ties up more buffers than one that waits, so these queue too.
                 await _take_place(self._on_disk, 10, stack)
-                yield await self._to_disk(request, size)
+                yield await self._to_disk(request, size, moved)
 
     def _finished(self, client: str) -> None:
         self._uploading[client] -= 1
         if not self._uploading[client]:
             del self._uploading[client]
 
-    async def _to_memory(self, request: Request, size: int) -> Any:
+    async def _to_memory(self, request: Request, size: int, moved: Moved) -> Any:
         data = np.empty(size, np.uint8).data
         filled = 0
         async for piece in self._pieces(request, size):
+            moved(len(piece))
             data[filled : filled + len(piece)] = piece
             filled += len(piece)
         return data[:filled]
 
-    async def _to_disk(self, request: Request, size: int) -> Any:
+    async def _to_disk(self, request: Request, size: int, moved: Moved) -> Any:
         run = self._engine.run
         with (
             as_state_error("hold an upload on disk"),
             await run(lambda: tempfile.TemporaryFile(dir=self._folder)) as file,
         ):
             async for piece in self._pieces(request, size):
+                moved(len(piece))
                 await run(file.write, piece)
             return await run(np.memmap, file, np.uint8, "r") if file.tell() else b""
 

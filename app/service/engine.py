@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ..errors import Refusal
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.job import Job
+from ..rounds.steering import Steering
 
 logger = logging.getLogger("kernelyard")
 
@@ -26,6 +27,7 @@ class Engine:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
         self.coordinator = dispatcher.coordinator
+        self._steering = Steering(self.coordinator)
         self.has_started = False
         self.draining = False
         # Work that may have to wait its turn gets one thread, so that it can't fill the others with waiters.
@@ -88,6 +90,15 @@ class Engine:
         job = self.job
         with self.coordinator.lock:
             change(job)
+
+    def steer(self, action: Callable[[Steering], T]) -> T:
+        """Looks at the job or steers it, in this thread."""
+        if not self.has_started:
+            self.start()
+        try:
+            return action(self._steering)
+        finally:
+            self._tell_any_news()
 
     def advance(self) -> None:
         """Has the coordinator do all that is due, in this thread."""

@@ -35,6 +35,13 @@ class Exchange:
     def is_complete(self) -> bool:
         return self._response is not None
 
+    def answer_at_once(self) -> Response | None:
+        """Returns the response to a lone request that its kernel can answer with no work."""
+        name, request = self._steps[0]
+        job = self._dispatcher.coordinator.job
+        reply = self._dispatcher.kernels[name].answer_at_once(job, self._call.identity.client, request)
+        return reply_response(reply, ()) if reply and len(self._steps) == 1 else None
+
     def admit(self) -> None:
         """Raises the `Refusal` that the first request would get whatever its tensors are."""
         name, request = self._steps[0]

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -12,12 +12,14 @@ from starlette.responses import Response
 
 from ...config.options import validate
 from ..errors import Refusal, SettingsError, suggest
-from ..messages.http import MAX_WAIT, MESSAGE
+from ..messages.http import GUEST, MAX_WAIT, MESSAGE
 from ..messages.requests import Request
+from ..rounds.job import Job
 from .bodies import SMALL, Bodies, declared_size
 from .engine import Engine
 from .exchange import Exchange
-from .replies import Call
+from .replies import Call, TensorResponse
+from .transfers import Watch, unwatched, watched
 
 _MAX_FOLLOWING = 3
 
@@ -38,10 +40,13 @@ class KernelRoute:
     async def __call__(self, call: Call) -> Response:
         engine = self._engine
         wait, following = _query(call.request.scope["query_string"])
+        watch = self._note_contact(call)
         if self._takes_tensors:
-            exchange = await self._upload(call, following)
+            exchange = await self._upload(call, following, watch)
         else:
             exchange = self._exchange(call, await self._bodies.small(call.request), following)
+            if response := exchange.answer_at_once():
+                return response
             await engine.run(exchange.proceed, exclusive=exchange.exclusive)
 
         until = time.monotonic() + wait
@@ -56,16 +61,34 @@ class KernelRoute:
                 if engine.draining or not await self._news(call, exchange.news, until - time.monotonic()):
                     break
             await engine.run(exchange.proceed, exclusive=exchange.exclusive)
-        return exchange.response()
+        response = exchange.response()
+        if isinstance(response, TensorResponse):
+            response.watch = watch
+        return response
 
-    async def _upload(self, call: Call, following: list[str]) -> Exchange:
+    def _note_contact(self, call: Call) -> Watch:
+        """Only a model's transfers are watched. A client may have any number of processes that use tables."""
+        if self._kernels[self._name].max_bytes is not None:
+            return unwatched
+        job = self._engine.job
+        job.presence.hear(call.identity.client, call.request.headers.get(GUEST, "")[:64])
+        return partial(watched, job, call.identity.client)
+
+    async def _upload(self, call: Call, following: list[str], watch: Watch) -> Exchange:
         """Returns an exchange whose first step has been taken. What is bound to fail is refused unread."""
-        size = declared_size(call.request, self._engine.dispatcher.max_bytes(self._name))
+        client = call.identity.client
+        dispatcher = self._engine.dispatcher
+        try:
+            size = declared_size(call.request, dispatcher.max_bytes(self._name))
+        except Refusal as refusal:
+            await self._engine.run(dispatcher.refused, client, self._name, refusal, exclusive=True)
+            raise
         exchange = self._exchange(call, call.request.headers.get(MESSAGE, "").encode("latin-1"), following)
-        if size > SMALL:
-            await self._take_first_step(exchange, exchange.admit)
-        async with self._bodies.large(call.request, call.identity.client, size) as data:
-            await self._take_first_step(exchange, exchange.proceed, data)
+        with watch("upload", size) as moved:
+            if size > SMALL:
+                await self._take_first_step(exchange, exchange.admit)
+            async with self._bodies.large(call.request, client, size, moved) as data:
+                await self._take_first_step(exchange, exchange.proceed, data)
         return exchange
 
     async def _take_first_step(self, exchange: Exchange, step: Callable[..., None], *args: Any) -> None:
@@ -85,10 +108,8 @@ class KernelRoute:
             finally:
                 gone.cancel()
         if gone in done:
-            client = call.identity.client
-            await self._engine.run(
-                self._engine.change, lambda job: job.leave(client, "it hung up"), exclusive=True
-            )
+            hang_up = partial(Job.hang_up, client=call.identity.client)
+            await self._engine.run(self._engine.change, hang_up, exclusive=True)
         return done == {news}
 
     def _exchange(self, call: Call, message: bytes, following: list[str]) -> Exchange:

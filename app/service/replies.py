@@ -15,6 +15,7 @@ from ..messages.http import EARLIER, MESSAGE, STATUSES, TENSORS
 from ..messages.identity import Identity
 from ..messages.requests import Reply
 from ..tensors.source import encoded
+from .transfers import Watch, unwatched
 
 _PIECE = 1 << 18  # what a slow reader's connection may have to buffer
 
@@ -34,20 +35,30 @@ class Route:
     roles: tuple[str, ...]
     handle: Callable[[Call], Awaitable[Response]]
     summary: str
+    also_by_post: bool = False
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return (self.method, "POST") if self.also_by_post else (self.method,)
 
 
 class TensorResponse(Response):
+    """Sends a safetensors file, and tells its `watch` of the progress."""
+
     def __init__(self, pieces: list[memoryview], headers: dict[str, str]) -> None:
-        super().__init__(None, 200, headers | {"Content-Length": str(sum(map(len, pieces)))}, TENSORS)
         self._pieces = pieces
+        self._size = sum(map(len, pieces))
+        self.watch: Watch = unwatched
+        super().__init__(None, 200, headers | {"Content-Length": str(self._size)}, TENSORS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        for piece in self._pieces:
-            for start in range(0, len(piece), _PIECE):
-                await send(
-                    {"type": "http.response.body", "body": piece[start : start + _PIECE], "more_body": True}
-                )
+        with self.watch("download", self._size) as moved:
+            for piece in self._pieces:
+                for start in range(0, len(piece), _PIECE):
+                    body = piece[start : start + _PIECE]
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    moved(len(body))
         await send({"type": "http.response.body", "body": b""})
 
 
@@ -63,8 +74,10 @@ def reply_response(reply: Reply, earlier: Sequence[Reply]) -> Response:
     return TensorResponse(encoded(tensors), headers | {MESSAGE: json.dumps(reply.model_dump(mode="json"))})
 
 
-def refusal_response(refusal: Refusal) -> Response:
-    headers = {"WWW-Authenticate": "Bearer"} if refusal.code == "unauthorized" else {}
+def refusal_response(refusal: Refusal, for_a_browser: bool = False) -> Response:
+    headers = {}
+    if refusal.code == "unauthorized":
+        headers["WWW-Authenticate"] = 'Basic realm="Kernelyard"' if for_a_browser else "Bearer"
     if refusal.retry_after is not None:
         headers["Retry-After"] = str(math.ceil(refusal.retry_after))
     body = {"code": refusal.code, "message": refusal.message, "retry_after": refusal.retry_after}

@@ -2,15 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
+from pydantic import BaseModel, ValidationError
 from starlette.responses import Response
 
-from ..errors import RegistrationError
+from ..errors import Refusal, RegistrationError, UnavailableError
 from ..messages.events import Event
 from ..messages.identity import ROLES
 from ..rounds.kernels import RoundKernel
+from ..rounds.steering import Steering
 from .bodies import Bodies
+from .browsers import PAGE, page_response
 from .engine import Engine
 from .kernel_route import KernelRoute
 from .openapi import describe
@@ -32,7 +36,15 @@ class Metrics(Protocol):
     def text(self) -> bytes: ...
 
 
-def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics) -> dict[str, Route]:
+Page = Callable[..., str]
+"""Returns the live page, given the store, the status and each client's timeline."""
+
+
+class _Drop(BaseModel):
+    client: str
+
+
+def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics, page: Page) -> dict[str, Route]:
     """Returns the service's own routes and those of the active round kernels, by path."""
     kernels: dict[str, RoundKernel] = {}
 
@@ -44,16 +56,30 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics) -> dict[str, Rou
         return Route(method, roles, lambda call: engine.run(respond, call), summary)
 
     def status(call: Call) -> object:
-        return engine.job.status()
+        is_admin = call.identity.role in ("admin", "any")
+        return engine.steer(lambda steering: steering.status(None if is_admin else call.identity.client))
 
-    def pause(call: Call) -> object:
-        engine.change(lambda job: job.pause(f"paused by {call.identity.client}"))
-        return status(call)
+    def steer(action: Callable[..., None]) -> Callable[..., object]:
+        def answer(call: Call, *arguments: str) -> object:
+            engine.steer(lambda steering: action(steering, call.identity.client, *arguments))
+            return status(call)
 
-    def resume(call: Call) -> object:
-        engine.change(lambda job: job.resume())
-        engine.advance()
-        return status(call)
+        return answer
+
+    async def drop(call: Call) -> Response:
+        try:
+            client = _Drop.model_validate_json(await bodies.small(call.request)).client
+        except ValidationError:
+            raise Refusal("malformed", 'the body should be {"client": its id}') from None
+        return as_json(await engine.run(steer(Steering.drop), call, client))
+
+    def live_page(call: Call) -> object:
+        try:
+            return page_response(
+                page(engine.coordinator.store, status(call), engine.steer(Steering.timeline))
+            )
+        except UnavailableError as error:
+            raise Refusal("unknown", str(error)) from None
 
     def costs(call: Call) -> object:
         ledger = engine.coordinator.ledger
@@ -71,10 +97,13 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics) -> dict[str, Rou
     routes = {
         "/v1/health": Route("GET", ANYONE, fine, "The process is alive."),
         "/v1/ready": Route("GET", ANYONE, fine, "The job is open and takes requests."),
-        "/v1/status": route("GET", ROLES, "Where the job stands.", status),
+        "/v1/status": replace(route("GET", ROLES, "Where the job stands.", status), also_by_post=True),
         "/v1/openapi.json": route("GET", ROLES, "This description.", openapi),
-        "/v1/pause": route("POST", ADMINS, "Start and commit nothing until resumed.", pause),
-        "/v1/resume": route("POST", ADMINS, "Go on after a pause.", resume),
+        "/v1/pause": route("POST", ADMINS, "Start and commit nothing until resumed.", steer(Steering.pause)),
+        "/v1/resume": route("POST", ADMINS, "Go on after a pause or a stop.", steer(Steering.resume)),
+        "/v1/stop": route("POST", ADMINS, "End the job at its last commit.", steer(Steering.stop)),
+        "/v1/drop": Route("POST", ADMINS, drop, "Take the place of the `client` that the JSON body names."),
+        PAGE: route("GET", ADMINS, "A live page. A browser gives the token as its password.", live_page),
         "/v1/costs": route("GET", ADMINS, "Costs by round kernel and by client.", costs),
         "/v1/metrics": route("GET", ADMINS, "Prometheus metrics.", prometheus),
     }

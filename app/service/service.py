@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
@@ -17,7 +17,9 @@ from starlette.types import Receive, Scope, Send
 from ...config.settings import Settings
 from ..cost.timing import server_timing
 from ..errors import KernelyardError, Refusal, StateError, suggest
+from ..messages.commit import Commit
 from ..messages.identity import Identity, checked_id
+from ..messages.metrics import Metric
 from ..messages.task import Task
 from ..rounds.coordinator import Coordinator
 from ..rounds.dispatcher import Dispatcher
@@ -28,11 +30,15 @@ from ..tensors.model import Array, Model
 from ..tensors.spec import globs
 from .authentication import Authenticator, claimed_id
 from .bodies import Bodies
+from .browsers import PAGE, with_password_as_token
 from .engine import Engine
+from .held_out import HeldOutEvaluation
 from .replies import Call, refusal_response
-from .routes import Metrics, routes_of
+from .routes import Metrics, Page, routes_of
 
 logger = logging.getLogger("kernelyard")
+
+_HOST = "the host"
 
 
 class Service:
@@ -57,18 +63,27 @@ class Service:
         authenticator: Authenticator,
         tokens: Tokens,
         metrics: Metrics,
+        page: Page,
     ) -> None:
         folder = store.folder
-        buffers = globs(buffers) + globs(task().buffers if settings.job.task else ())
+        own_task = task() if settings.job.task or (model is None and not settings.job.model) else None
+        buffers = globs(buffers) + globs(own_task.buffers if own_task else ())
+        observers = [metrics, *observers]
+        if own_task and type(own_task).evaluate is not Task.evaluate:
+            observers.append(HeldOutEvaluation(own_task, self._take_held_out))
         model = first_model() if model is None else model
-        coordinator = coordinators(model, store, buffers=buffers, more_observers=[metrics, *observers])
+        coordinator = coordinators(
+            model, store, buffers=buffers, more_observers=observers, enrolment=tokens.current
+        )
         self.tokens = tokens
         self.tables = coordinator.tables
         self.ledger = coordinator.ledger
         self._authenticator = authenticator
         self._metrics = metrics
         self._engine = Engine(dispatchers(coordinator))
-        self._routes = routes_of(self._engine, Bodies(self._engine, folder, settings.server.stall), metrics)
+        self._routes = routes_of(
+            self._engine, Bodies(self._engine, folder, settings.server.stall), metrics, page
+        )
 
     def __enter__(self) -> Self:
         self._engine.start()
@@ -88,6 +103,7 @@ class Service:
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Starts and closes the service with its host. Pass it as the host's `lifespan`."""
+        self._engine.coordinator.announcer.host_loop = asyncio.get_running_loop()
         await asyncio.to_thread(self._engine.start)
         try:
             yield
@@ -100,16 +116,27 @@ class Service:
         return dict(self._engine.job.commit.model)
 
     def status(self) -> dict[str, Any]:
-        """Returns what `/v1/status` does."""
-        return self._engine.job.status()
+        """Returns what `/v1/status` tells an admin."""
+        return self._engine.steer(lambda steering: steering.status())
 
     def pause(self, reason: str = "paused by the host") -> None:
         """Lets nothing start or commit until `resume`. Updates that are under way still count."""
-        self._engine.change(lambda job: job.pause(reason))
+        self._engine.steer(lambda steering: steering.pause(_HOST, reason))
 
     def resume(self) -> None:
-        self._engine.change(lambda job: job.resume())
-        self._engine.advance()
+        """Goes on after a pause, or after `stop`."""
+        self._engine.steer(lambda steering: steering.resume(_HOST))
+
+    def stop(self) -> None:
+        """Ends the job at its last commit, which clients then get as the final model."""
+        self._engine.steer(lambda steering: steering.stop(_HOST))
+
+    def drop(self, client: str) -> None:
+        """Takes a client's place in the open iteration. Raises a `Refusal` if it is not awaited."""
+        self._engine.steer(lambda steering: steering.drop(_HOST, client))
+
+    def _take_held_out(self, commit: Commit, metrics: Mapping[str, Metric]) -> None:
+        self._engine.change(lambda job: job.add_held_out(commit, metrics))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -120,7 +147,7 @@ class Service:
         try:
             response = await self._respond(Request(scope, receive), path, costs)
         except Refusal as refusal:
-            response = refusal_response(refusal)
+            response = refusal_response(refusal, for_a_browser=path == PAGE)
             _release(refusal)
         except Exception as error:
             logger.error("%r failed: %s", path, error, exc_info=not isinstance(error, KernelyardError))
@@ -134,13 +161,15 @@ class Service:
 
     async def _respond(self, request: Request, path: str, costs: dict[str, float]) -> Response:
         route = self._routes.get(path)
+        if path == PAGE:
+            request = with_password_as_token(request)
         identity = Identity("") if route and not route.roles else await self._identify(request)
         if route is None:
             raise Refusal("unknown", f"there is no route {path!r:.100}. {suggest(path, self._routes)}")
         if route.roles:
             identity.require(route.roles)
-        if request.method != route.method:
-            raise Refusal("wrong_method", f"this route takes {route.method}")
+        if request.method not in route.methods:
+            raise Refusal("wrong_method", f"this route takes {' or '.join(route.methods)}")
         if not self._engine.is_open and path != "/v1/health":
             try:
                 await self._engine.run(self._engine.start)

@@ -1,6 +1,6 @@
 """Clients and their job in one process, on a clock that waits for nobody."""
 
-import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +16,6 @@ from ..rounds.hooks import FakeClock
 from ..rounds.kernels import UpdateModelKernel
 from ..rounds.round import Round
 from .executors.executor import Executor
-
-logger = logging.getLogger("kernelyard")
 
 WORKER = "worker"
 
@@ -55,6 +53,8 @@ class LocalClients:
         self._executor = executor or Executor()
         self._ready: dict[str, float] = {}
         self.turns: dict[str, Turn[Any]] = {}
+        self.comebacks = 0
+        """How often, in this iteration, those who dropped out have had to come back."""
 
     def iterate(
         self,
@@ -69,33 +69,73 @@ class LocalClients:
         """
         job = self._coordinator.job
         before = job.commit
+        self.comebacks = 0
         while job.commit is before:
             if job.state != "running":
-                raise CommitError(job.paused or f"the job ended at iteration {before.iteration}")
-            job.invite(roster)
-            self._coordinator.advance()
-            if job.round is None:
+                raise CommitError(job.trouble.paused or f"the job ended at iteration {before.iteration}")
+            if job.trouble.retry_at is not None:
+                self._pass_time(job.trouble.retry_at)
                 continue
-            if job.round.deadline is None:
-                raise CommitError(f"the selection chose nobody for iteration {job.round.iteration}")
+            self._draw(roster)
+            round = job.round
+            if round is None or job.due:
+                continue
+            if not (round.selected or round.missed):
+                raise CommitError(f"the selection chose nobody: {job.waits_for()}")
             if worker and worker.check_in.kernel in self._dispatcher.kernels:
                 self._start(Identity(WORKER, "worker"), worker.attend(), 0)
-            self._see_through(job.round, attendees, seconds)
+            self._see_through(round, roster, attendees, seconds)
         return job.commit
 
-    def _see_through(self, round: Round, attendees: Attendees, seconds: Callable[[str], float]) -> None:
+    def _see_through(
+        self, round: Round, roster: Sequence[str], attendees: Attendees, seconds: Callable[[str], float]
+    ) -> None:
         job = self._coordinator.job
-        due = dict(round.selected)
-        while job.round is round and job.state == "running":
-            for client in [client for client in due if client not in self.turns]:
-                del due[client]
+        visited: set[str] = set()
+        while job.round is round and job.state == "running" and not job.due:
+            for client in [
+                client for client in round.selected if not (client in visited or client in self.turns)
+            ]:
+                visited.add(client)
                 self._start(Identity(client), _visit(attendees, client), seconds(client))
             moved = [self._proceed(client) for client in list(self.turns) if job.round is round]
-            if job.round is round and not (self._train(round) or any(moved)):
-                now = self._clock()
-                waits = [ready - now for ready in self._ready.values() if ready > now]
-                self._clock.advance(min([round.seconds_left(now), *waits]) + 1e-6)
-                self._coordinator.advance()
+            if job.round is not round or self._train(round) or any(moved):
+                continue
+            visited -= round.missed.keys()
+            if not (round.missed and round.free_places and self._draw(roster)):
+                self._wait(round, roster)
+
+    def _draw(self, roster: Sequence[str], again: bool = False) -> bool:
+        """Has the free places filled. Returns False if nobody got one."""
+        job = self._coordinator.job
+        news = job.news
+        job.drawing.invite(roster, again)
+        self._coordinator.advance()
+        return job.news != news
+
+    def _wait(self, round: Round, roster: Sequence[str]) -> None:
+        """Moves the clock to the next thing that happens. If nothing would, those who have left come back."""
+        job = self._coordinator.job
+        now = self._clock()
+        until = min([round.next_time(), *(ready for ready in self._ready.values() if ready > now)])
+        if until < math.inf:
+            self._pass_time(until)
+            return
+        self.comebacks += 1
+        if self.comebacks >= job.settings.rounds.max_failures:
+            reasons = "".join(f". {client}: {why}" for client, why in list(round.missed.items())[-3:])
+            failure = f"iteration {round.iteration} failed {self.comebacks} times in a row"
+            raise CommitError(f"{failure}: {round.waits_for()}{reasons}")
+        self._draw(roster, again=True)
+
+    def _pass_time(self, until: float) -> None:
+        """Those who are in the middle of a turn send heartbeats meanwhile."""
+        self._clock.advance(max(0.0, until - self._clock()) + 1e-6)
+        records = self._coordinator.job.presence.records
+        for client in self.turns.keys() & records.keys():
+            records[client].last_seen = self._clock()
+            records[client].beats = True
+        self._coordinator.advance()
 
     def _start(self, caller: Identity, steps: Steps[Any], seconds: float) -> None:
         ready = self._ready[caller.client] = self._clock() + seconds
@@ -111,7 +151,7 @@ class LocalClients:
         except Refusal:
             pass  # the job's observers have heard of it
         except TensorError as error:
-            logger.warning("the update of %s can't be sent: %s", client, error)
+            self._coordinator.job.dismiss(client, f"its update can't be sent: {error}")
         del self.turns[client], self._ready[client]
         return True
 

@@ -66,7 +66,8 @@ class Population:
         dropout = self._settings.simulation.dropout
         if not dropout:
             return False
-        seed = f"{self._settings.job.seed}/{self._job.commit.iteration}/{self._job.failures}/{client}"
+        tries = self._job.trouble.failures + self._clients.comebacks
+        seed = f"{self._settings.job.seed}/{self._job.commit.iteration}/{tries}/{client}"
         return random.Random(seed).random() < dropout
 
     def _seconds(self, client: str) -> float:

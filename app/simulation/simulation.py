@@ -5,26 +5,33 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...config.settings import Settings
 from ..client.participant import Attendee
 from ..cost.ledger import Costs
 from ..messages.metrics import Metric
-from ..messages.requests import PushMetrics
-from ..messages.task import Task, evaluator
-from ..messages.training import Plan, as_evaluation, as_request
+from ..messages.task import Task, held_out_metrics
+from ..rounds.best import BEST
 from ..rounds.coordinator import Coordinator
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.hooks import FakeClock
 from ..rounds.observer import Observe
 from ..state.store import StateStore
-from ..tensors.model import Model, writable_copy
+from ..tensors.model import Model
 from .executors.executor import Blueprint, Executor
 from .local import LocalClients
 from .memories import Memories
 from .population import Population
+from .unchanged import refuse_other_settings
 
 OnProgress = Callable[[int, dict[str, Metric]], object]
+
+
+@dataclass(frozen=True)
+class BestCommit:
+    iteration: int
+    model: Path | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Result:
     state_dir: Path | None
     costs: dict[str, Costs]
     client_costs: dict[str, Costs]
+    best: BestCommit | None
 
 
 class Simulation:
@@ -56,6 +64,7 @@ class Simulation:
         workers: Callable[..., Attendee],
         executor: Executor,
         blueprints: Callable[[], Blueprint],
+        describe: Callable[[], dict[str, Any]],
     ) -> None:
         self.settings = settings
         self.task = task
@@ -68,6 +77,7 @@ class Simulation:
         self._attendees = participants, workers
         self._executor = executor
         self._blueprints = blueprints
+        self._describe = describe
         executor.note_built(task)
 
     def run(
@@ -83,7 +93,7 @@ class Simulation:
         """
         task = self.task
         clock = FakeClock()
-        store = self._stores(state_dir=Path(state_dir or self.settings.job.state_dir or self._new_folder()))
+        store = self._stores(Path(state_dir or self.settings.job.state_dir or self._new_folder()))
         self.state_dir = store.folder
         memories = Memories(store)
         coordinator = self._coordinators(
@@ -94,11 +104,13 @@ class Simulation:
             more_observers=observers,
             companions=[memories],
             simulated=True,
-            recalls=False,  # a simulation holds all that its clients know, and must be able to resume
+            holds_its_clients=True,
         )
         with coordinator, self._executor.opened(self._blueprints, task):
             job = coordinator.job
             start = job.commit.iteration
+            if job.state == "finished":
+                refuse_other_settings(store, self._describe()["settings"])
             clients = LocalClients(self._dispatchers(coordinator), clock, self._executor)
             population = Population(job, task, clients, memories, *self._attendees)
             task.tables = job.tables
@@ -108,20 +120,24 @@ class Simulation:
                 if job.state == "finished":
                     break
                 population.iterate()
-        last = job.commit.iteration
-        ledger = coordinator.ledger
         return Result(
-            last, start, metrics, store.model_path(last), store.folder, ledger.by_kernel(), ledger.by_client()
+            iterations=job.commit.iteration,
+            resumed_from=start,
+            metrics=metrics,
+            model=store.model_path(job.commit.iteration),
+            state_dir=store.folder,
+            costs=coordinator.ledger.by_kernel(),
+            client_costs=coordinator.ledger.by_client(),
+            best=BestCommit(job.best.iteration, store.document_path(BEST)) if job.best else None,
         )
 
     def _evaluate(self, coordinator: Coordinator) -> dict[str, Metric]:
         """The task's held-out data is no client's, so its metrics are never withheld."""
         job = coordinator.job
-        result = as_evaluation(evaluator(self.task)(writable_copy(job.commit.model), Plan()))
-        checked = as_request(PushMetrics, result, iteration=job.commit.iteration)
-        job.add_evaluation("evaluator", checked.metrics, checked.weight)
+        metrics = held_out_metrics(self.task, job.commit.model)
+        job.add_held_out(job.commit, metrics)
         coordinator.advance()
-        return job.evaluations.current.means | job.commit.record.spent
+        return metrics | job.commit.record.spent
 
     def _new_folder(self) -> Path:
         name = type(self.task).__name__.lower()

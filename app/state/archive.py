@@ -1,5 +1,6 @@
 """One job's commits and history, in any store."""
 
+import json
 import logging
 import uuid
 from typing import Any
@@ -8,12 +9,14 @@ from ...config.settings import Settings
 from ..errors import StateError, TensorError
 from ..messages.commit import Commit
 from ..tensors.model import Model, Shapes, specs_of
+from ..tensors.wire import encode
 from .store import Manifest, Snapshot, StateStore
 
 logger = logging.getLogger("kernelyard")
 
 HISTORY = "history"
 EVALUATIONS = "evaluations"
+_STOPPED = "stopped.json"
 
 
 class Archive:
@@ -23,16 +26,25 @@ class Archive:
         self._store = store
         self._task = settings.job.task.kind if settings.job.task else None
         self._protocol = settings.protocol.kind
+        self._best = settings.job.best and settings.job.best.model_dump()
         self._latest: int | None = None
         self.job = uuid.uuid4().hex
         """The job's id, which `resume` replaces with the stored one."""
 
     def resume(self, like: Model) -> Snapshot | None:
-        """Returns the last snapshot. Raises a `StateError` if its task, protocol or tensors differ."""
+        """Returns the last snapshot. Raises a `StateError` if its task, protocol or tensors differ.
+
+        A job that never got past its first model starts afresh, and keeps its id if that is the same.
+        """
         snapshot = self._store.latest()
         if snapshot is None:
             return None
         manifest = snapshot.manifest
+        if not snapshot.iteration:
+            self._latest = 0
+            if encode(snapshot.model) == encode(like):
+                self.job = manifest.job
+            return None
         if manifest.task and self._task and manifest.task != self._task:
             raise self._another_job(f"its task is {manifest.task}, not {self._task}")
         if manifest.protocol != self._protocol:
@@ -69,9 +81,20 @@ class Archive:
         standing = sorted(iteration for iteration in clients if iteration <= (self._latest or 0))
         return {client: iteration for iteration in standing for client in clients[iteration]}
 
-    def last_evaluation(self) -> dict[str, Any] | None:
-        lines = self._store.lines(EVALUATIONS)
-        return lines[-1] if lines else None
+    def stopped(self) -> str | None:
+        """Returns why the job was ended at its last commit, unless the settings that did so have changed."""
+        stop = json.loads(self._store.get(_STOPPED) or b"{}")
+        holds = (stop.get("job"), stop.get("iteration")) == (self.job, self._latest)
+        return stop["reason"] if holds and stop["best"] in (None, self._best) else None
+
+    def note_stop(self, reason: str, for_patience: bool) -> None:
+        stop = {"job": self.job, "iteration": self._latest, "reason": reason}
+        self._store.put(
+            _STOPPED, [json.dumps(stop | {"best": self._best if for_patience else None}).encode()]
+        )
+
+    def forget_stop(self) -> None:
+        self._store.delete(_STOPPED)
 
     def _another_job(self, reason: str) -> StateError:
         return StateError(f"{self._store} holds another job, as {reason}. Choose another job.state_dir")

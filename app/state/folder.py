@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -57,6 +58,9 @@ class FolderStore(StateStore):
             write_file(draft / "optimizer.safetensors", encoded(snapshot.state))
             write_file(draft / "commit.json", [snapshot.manifest.model_dump_json().encode()])
             sync_folder(draft)
+            if snapshot.iteration in earlier:  # a first model, so a crash here loses nothing
+                earlier.remove(snapshot.iteration)
+                shutil.rmtree(final.rename(self._commits / f"replaced-{uuid.uuid4().hex}"))
             draft.rename(final)
             undo.callback(final.rename, draft)
             sync_folder(self._commits)
@@ -76,6 +80,9 @@ class FolderStore(StateStore):
 
     def model_path(self, iteration: int) -> Path:
         return self._place_of(iteration) / "model.safetensors"
+
+    def document_path(self, name: str) -> Path:
+        return self.folder / name
 
     def append(self, journal: str, line: Any) -> None:
         """A last line that a crash cut short is dropped first."""

@@ -64,7 +64,8 @@ class StateStore(Configurable, ABC):
     def commit(self, snapshot: Snapshot, *, expected: int | None) -> None:
         """Stores a snapshot whole, or not at all. The last `job.keep` are kept.
 
-        `expected` is the iteration of the latest commit, or None if there should be none yet.
+        `expected` is the iteration of the latest commit, or None if there should be none yet. Iteration 0
+        may follow itself, and then replaces the first model.
         """
 
     @abstractmethod
@@ -73,6 +74,10 @@ class StateStore(Configurable, ABC):
 
     def model_path(self, iteration: int) -> Path | None:
         """Returns the file that holds a commit's model, if it is in one."""
+        return None
+
+    def document_path(self, name: str) -> Path | None:
+        """Returns the file that holds a document, if it is in one."""
         return None
 
     @abstractmethod

@@ -6,7 +6,7 @@ stall a host's event loop. The tests check both directions against it.
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Annotated, Any
 
@@ -40,11 +40,11 @@ class _Tensor(TypedDict):
 _HEADER = TypeAdapter(dict[str, _Tensor])
 
 
-def encode(model: Model) -> list[memoryview]:
+def encode(model: Model, metadata: Mapping[str, str] | None = None) -> list[memoryview]:
     """Returns the file in pieces of at most 1 MiB. The same tensors give the same bytes in any order."""
     ordered = dict(sorted(model.items(), key=lambda item: (-item[1].itemsize, item[0])))
     parts = [
-        memoryview(header_of(specs_of(ordered))),
+        memoryview(header_of(specs_of(ordered), metadata)),
         *(a.ravel().view(np.uint8).data for a in ordered.values()),
     ]
     joined: list[memoryview] = []
@@ -54,9 +54,9 @@ def encode(model: Model) -> list[memoryview]:
     return [part[start : start + _PIECE] for part in joined for start in range(0, len(part), _PIECE)]
 
 
-def header_of(specs: Iterable[TensorSpec]) -> bytes:
+def header_of(specs: Iterable[TensorSpec], metadata: Mapping[str, str] | None = None) -> bytes:
     """Returns the start of a file whose tensors follow in this order."""
-    header = {}
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     offset = 0
     for spec in specs:
         end = offset + spec.size * dtype_of(spec.dtype).itemsize
@@ -98,6 +98,13 @@ def decode(data: Any) -> dict[str, Array]:
     if reached != len(body):
         raise _malformed(f"{len(body) - reached} bytes follow its last tensor")
     return model
+
+
+def metadata_in(data: bytes) -> dict[str, str]:
+    """Returns the metadata of a whole file. Raises a `TensorError` if the file is malformed."""
+    decode(data)
+    header = from_json(data[8 : 8 + int.from_bytes(data[:8], "little")])
+    return dict(header.get("__metadata__") or {})
 
 
 def _header(text: bytes) -> dict[str, _Tensor]:

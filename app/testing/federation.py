@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...containers.container import Container
+from ...containers.state import store_at
 from ..client.participant import Attendee
 from ..messages.commit import Commit
 from ..messages.identity import Identity, Role
@@ -30,7 +31,7 @@ class Federation:
     ) -> None:
         clock = container.clock()
         self.clock = clock if isinstance(clock, FakeClock) else FakeClock()
-        self.store = container.state_store(state_dir=state_dir)
+        self.store = store_at(state_dir, container.state_store)
         if state_dir is None and isinstance(self.store, FolderStore):
             self.store = MemoryStateStore(self.store.job)
         model = container.first_model() if model is None else model

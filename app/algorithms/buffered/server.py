@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -38,40 +39,55 @@ class Buffered(Protocol):
         self._flights: dict[str, Flight] = {}
 
     def round(self, opening: Opening) -> Round:
-        for client, flight in list(self._flights.items()):
-            overdue = opening.now - flight.since >= opening.context.settings.rounds.deadline
-            staleness = opening.context.commit.iteration - flight.base.iteration
-            if overdue or staleness > self.options.max_staleness:
-                del self._flights[client]
-        return BufferedRound(opening, self._flights, self.options.size)
+        return BufferedRound(opening, self._flights, self.options)
 
     def holds_place(self, client: str) -> bool:
         return client in self._flights
 
-    def quorum(self, settings: Settings) -> int:
-        return min(settings.rounds.quorum, self.options.size)
+    def quorum(self, usual: int) -> int:
+        return min(usual, self.options.size)
 
     def problems(self, settings: Settings) -> Iterator[str]:
-        if self.options.size > settings.rounds.clients:
+        if self.options.size > (settings.rounds.places or math.inf):
             yield f"has a size of {self.options.size}, which is more than rounds.clients"
 
 
 class BufferedRound(Round):
-    """Clients that are still training keep their places, until their own deadline."""
+    """Clients that are still training keep their places, until they are too stale or past their deadline."""
 
-    def __init__(self, opening: Opening, flights: dict[str, Flight], size: int) -> None:
+    def __init__(self, opening: Opening, flights: dict[str, Flight], options: Buffered.Options) -> None:
         super().__init__(opening)
-        self.selected = dict.fromkeys(flights)
+        self.selected = {client: flight.since for client, flight in flights.items()}
         self._flights = flights
-        self._size = size
+        self._size = options.size
+        self._expired: dict[str, str] = {}
+        for client, flight in flights.items():
+            if self.context.commit.iteration - flight.base.iteration > options.max_staleness:
+                self._expired[client] = (
+                    f"its model was older than protocol.max_staleness, {options.max_staleness}"
+                )
+            elif opening.now - flight.since >= (self.settings.deadline or math.inf):
+                self._expired[client] = self.too_late
+
+    def overdue(self, now: float) -> dict[str, str]:
+        expired = self._expired
+        self._expired = {}
+        return super().overdue(now) | expired
+
+    def drop(self, client: str, reason: str, now: float) -> None:
+        super().drop(client, reason, now)
+        self._flights.pop(client, None)
+
+    def left_out(self) -> dict[str, str]:
+        return self.missed
 
     @property
     def free_places(self) -> int:
-        return super().free_places + len(self.reports.clients)
+        return max(0, self.places - len(self.selected) + len(self.reports.clients))
 
     @property
     def is_full(self) -> bool:
-        return len(self.reports.clients) >= self._size
+        return len(self.reports.clients) >= min(self._size, self.places)
 
     def assign(self, client: str, now: float) -> None:
         self._flights[client] = Flight(self.context.commit, now)

@@ -1,6 +1,6 @@
 import uuid
 
-from ...errors import CommitError, Refusal
+from ...errors import Refusal
 from ...messages.requests import Accepted
 from ...rounds.job import Job
 from ...rounds.kernels import RoundKernel, assignment_to
@@ -23,7 +23,7 @@ class Hybrid(Protocol):
 
 
 class HybridRound(Round):
-    """Once the clients are done, the worker gets a deadline of its own."""
+    """Once the clients are done, it waits for the worker. Any deadline then starts again."""
 
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
@@ -40,17 +40,19 @@ class HybridRound(Round):
             return self._hand_over(super().tick(now), now)
         if refined := self.refined:
             return NewModel(lambda: refined)
-        return WAITING if self.seconds_left(now) else Failed("no worker pushed its weights by the deadline")
+        return (
+            Failed("no worker pushed its weights by the deadline") if self.is_past_deadline(now) else WAITING
+        )
+
+    def waits_for(self) -> str:
+        return super().waits_for() if self.collecting else "no worker has pushed its weights yet"
 
     def _hand_over(self, outcome: Outcome, now: float) -> Outcome:
         """Offers the worker the aggregate that a plain round would commit."""
         if not isinstance(outcome, NewModel):
             return outcome
-        try:
-            aggregate = outcome.aggregate()
-            self.unrefined = Published({name: read_only(aggregate[name].view()) for name in aggregate})
-        except CommitError as error:
-            return Failed(str(error))
+        aggregate = outcome.aggregate()
+        self.unrefined = Published({name: read_only(aggregate[name].view()) for name in aggregate})
         self.start_clock(now)
         return Waiting(news=True)
 
@@ -72,7 +74,8 @@ class PullWeightsKernel(RoundKernel):
         round = _awaiting_worker(job)
         if round is None or job.state != "running":
             return Aggregate(**assignment_to(None, job))
-        return Aggregate(**assignment_to(round, job), attempt=round.name, tensors=round.unrefined)
+        fields = assignment_to(round, job) | {"heartbeat": None}  # a worker holds no place
+        return Aggregate(**fields, attempt=round.name, tensors=round.unrefined)
 
 
 class PushWeightsKernel(RoundKernel):

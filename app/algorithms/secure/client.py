@@ -31,6 +31,8 @@ class Masking(ClientProtocol):
         return bool(self.memory.get("unmasked", 0) == assignment.iteration)
 
     def prepare(self, update: Update, base: Model) -> Update:
+        for name in update.model.keys() - base.keys():
+            raise TensorError(f"tensor {name!r} is not the model's, and only those can be masked")
         return Update({"change": layout_of(base).change(update.model)}, update.weight)
 
     def deliver(self, update: Update, assignment: Assignment) -> Steps[None]:

@@ -1,7 +1,7 @@
 """The phases of one attempt at a secure sum."""
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Collection, Set
 from enum import IntEnum
 from typing import Any
 
@@ -14,6 +14,9 @@ from .messages import MIN_CLIENTS
 
 Graph = Callable[[list[str]], tuple[dict[str, list[str]], int]]
 
+_ROOM_TO_GROW = 1024
+"""Clients are told the largest cohort in advance. Under `clients: all`, more may enrol meanwhile."""
+
 
 class Phase(IntEnum):
     KEYS = 0
@@ -24,13 +27,16 @@ class Phase(IntEnum):
 
 
 class SecureRound(Round):
-    """Each phase ends when all who took part in the one before have answered, or at a deadline of its own.
+    """Each phase ends when all who took part in the one before have answered or left, or at its own deadline.
 
     The `spent` clients sit out, since their updates for this iteration may have been unmasked before.
     """
 
     def __init__(self, opening: Opening, name: str, precision: int, graph: Graph, spent: Set[str]) -> None:
+        fixed_places = opening.context.settings.rounds.places
+        self._max_members = fixed_places or max(opening.places, _ROOM_TO_GROW)
         super().__init__(opening)
+        self.barred |= spent
         self.session = secrets.token_hex(16)
         self.phase = Phase.KEYS
         self.answers: list[dict[str, Any]] = [{} for _ in Phase]
@@ -46,12 +52,13 @@ class SecureRound(Round):
         self._graph = graph
         self._spent = spent
         self._survivors_noted = False
+        self._gone: set[str] = set()
 
     def terms(self) -> dict[str, Any]:
         own = {
             "session": self.session,
             "precision": self._precision,
-            "clients": self.settings.clients,
+            "clients": self._max_members,
             "max_weight": self.settings.max_weight,
         }
         return super().terms() | {self._name: own}
@@ -60,16 +67,44 @@ class SecureRound(Round):
     def collecting(self) -> bool:
         return self.phase == Phase.KEYS
 
-    def candidates(self, present: Sequence[str]) -> Sequence[str]:
-        return [client for client in super().candidates(present) if client not in self._spent]
+    def resize(self, places: int, quorum: int) -> None:
+        super().resize(min(places, self._max_members), quorum)
 
-    def select(self, chosen: Iterable[str], now: float) -> None:
-        super().select((client for client in chosen if client not in self._spent), now)
-        if self.deadline is None and self._spent:  # so that the job pauses, and says why, if too few are left
-            self.start_clock(now)
+    @property
+    def answered(self) -> Collection[str]:
+        return self.answers[self.phase]
 
-    def awaits(self, client: str) -> bool:
-        return super().awaits(client) and client not in self.answers[Phase.KEYS]
+    @property
+    def awaited(self) -> list[str]:
+        return (
+            list(filter(self.is_waiting_for, self.answers[self.phase - 1])) if self.phase else super().awaited
+        )
+
+    def is_waiting_for(self, client: str) -> bool:
+        if self.collecting:
+            return self.awaits(client)
+        return client in self.answers[self.phase - 1] and not (
+            client in self.answered or client in self._gone
+        )
+
+    def drop(self, client: str, reason: str, now: float) -> None:
+        """Once the cohort is formed, the place stays taken. An update that is in the sum stays there."""
+        if self.collecting:
+            super().drop(client, reason, now)
+            return
+        self._gone.add(client)
+        if client not in self.reports.clients:
+            self.missed[client] = reason
+
+    def waits_for(self) -> str:
+        if self.collecting:
+            return super().waits_for() + self._about_the_spent
+        return f"{len(self.answered)} of {len(self.answers[self.phase - 1])} clients have sent {self._step}"
+
+    def left_out(self) -> dict[str, str]:
+        return {
+            client: why for client, why in super().left_out().items() if client not in self.reports.clients
+        }
 
     def expect(self, client: str, session: str, phase: Phase, now: float) -> None:
         """Raises a `Refusal` unless the client did its part in the phase before this one."""
@@ -97,8 +132,7 @@ class SecureRound(Round):
     def tick(self, now: float) -> Outcome:
         if self.phase == Phase.UPDATES and self._survivors_noted:
             return self._next_phase(now)
-        expected = len(self.answers[self.phase - 1]) if self.phase else self.settings.clients
-        if len(self.answers[self.phase]) < expected and self.seconds_left(now):
+        if not (self.has_collected(now) if self.collecting else self._has_heard_all(now)):
             return WAITING
         if self.phase == Phase.KEYS:
             self.holders, self.threshold = self._graph(list(self.answers[Phase.KEYS]))
@@ -114,6 +148,20 @@ class SecureRound(Round):
             [mask for client in self.answers[Phase.SHARES] for mask in self._masks_left_by(client)]
         )
         return super().aggregate()
+
+    def _has_heard_all(self, now: float) -> bool:
+        missing = len(self.answers[self.phase - 1]) - len(self.answered)
+        return (missing <= len(self._gone) and not self.awaited) or self.is_past_deadline(now)
+
+    @property
+    def _step(self) -> str:
+        return self.phase.name.lower()
+
+    @property
+    def _about_the_spent(self) -> str:
+        if not self._spent:
+            return ""
+        return f". {len(self._spent)} sit out, as their updates may have been unmasked in a sum"
 
     def _next_phase(self, now: float) -> Waiting:
         self.phase = Phase(self.phase + 1)
@@ -146,15 +194,13 @@ class SecureRound(Round):
     def _shortfall(self) -> str:
         """Says why the attempt can't go on, if so. Clients check the same before they reveal anything."""
         present = self.answers[self.phase]
-        step = self.phase.name.lower()
+        step = self._step
+        spent = self._about_the_spent
         needed = max(MIN_CLIENTS, len(self.answers[Phase.KEYS]) // 2 + 1)
         if self.phase <= Phase.UPDATES:
             needed = max(needed, self.quorum)
-        spent = ""
-        if self._spent:
-            spent = f". {len(self._spent)} sit out, as their updates may have been unmasked in a sum"
         if len(present) < needed:
-            return f"{len(present)} clients sent {step} by the deadline, and {needed} are needed{spent}"
+            return f"{len(present)} clients sent {step}, and {needed} are needed{spent}"
         for client in self.answers[min(self.phase, Phase.SHARES)]:
             if sum(holder in present for holder in self.holders[client]) < self.threshold:
                 return f"too few clients sent {step}: a secret needs {self.threshold} of its shares{spent}"

@@ -38,6 +38,7 @@ class Secure(Protocol):
     }
     extra_bytes = 8
     journal = "unmasked"
+    recalls_in_a_simulation = False  # that holds every update anyway, and must be able to resume
 
     def __init__(self, options: BaseModel | None = None) -> None:
         super().__init__(options)
@@ -47,8 +48,11 @@ class Secure(Protocol):
     def problems(self, settings: Settings) -> Iterator[str]:
         from . import primitives  # noqa: F401  (it says so if the extra is absent)
 
-        if settings.rounds.clients < MIN_CLIENTS:
+        if (settings.rounds.places or math.inf) < MIN_CLIENTS:
             yield f"needs at least {MIN_CLIENTS} clients"
+
+    def quorum(self, usual: int) -> int:
+        return max(usual, MIN_CLIENTS)
 
     def recall(self, lines: Sequence[Any]) -> None:
         for line in lines:

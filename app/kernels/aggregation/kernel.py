@@ -35,7 +35,15 @@ class StreamingKernel(AggregationKernel):
 
     sums: ClassVar[tuple[str, ...]] = ("sum",)
     linear: bool = False
-    """True if the sums are linear in the updates, so that workers can each fold some of them."""
+    """True if the sums are linear in the updates, so that workers can each fold some of them.
+
+    A subclass with a `fold` of its own must say so again.
+    """
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "fold" in vars(cls) and "linear" not in vars(cls):
+            cls.linear = False
 
     @abstractmethod
     def fold(self, updates: Sequence[Array], weights: Array, workspace: Workspace) -> bool:

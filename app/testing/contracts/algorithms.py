@@ -138,7 +138,7 @@ class _AlgorithmContract(Contract):
             federation.call("a", StartJob())
             with pytest.raises(Refusal):
                 federation.call("a", UpdateModel(iteration=1, tensors={"other": np.zeros(1)}))
-            assert "a" in _iterate(federation).record.clients or federation.job.protocol.holds_place("a")
+            assert _iterate(federation).iteration == 1
 
 
 class ProtocolContract(_AlgorithmContract):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ...errors import StateError
+from ...errors import CommitError, StateError
 from ...messages.commit import Record
 from ...messages.requests import PushMetrics
 from ...messages.training import Update
@@ -65,6 +65,15 @@ class StateStoreContract(Contract):
             latest = store.latest()
         assert latest
         assert latest.iteration == 1
+
+    def test_a_first_model_can_be_replaced(self, tmp_path: Path) -> None:
+        store = self.stores(tmp_path)()
+        with store.owned():
+            store.commit(_snapshot(0), expected=None)
+            store.commit(Snapshot(_snapshot(0).manifest, {"other": np.ones(1)}, {}), expected=0)
+            latest = store.latest()
+        assert latest
+        assert (list(latest.model), list(latest.state)) == (["other"], [])
 
     def test_it_has_one_owner_at_a_time(self, tmp_path: Path) -> None:
         stores = self.stores(tmp_path)
@@ -130,9 +139,10 @@ class ObserverContract(Contract):
         container = self.container(observers=self.choice, rounds=rounds, job={"iterations": 1})
         caplog.set_level(logging.DEBUG, "kernelyard")
         with Federation(container, random_model(0), tmp_path) as federation:
-            with pytest.raises(Exception, match="quorum"):
-                federation.iterate({"a": Update({"misfit": np.zeros(1)}), "b": None})
+            with pytest.raises(CommitError):
+                federation.iterate({"a": Update(random_model(1), 0), "b": Update({"misfit": np.zeros(1)})})
             federation.job.resume()
+            federation.restart("a")
             federation.iterate({"a": Update(random_model(1), 2, {"loss": 0.5})})
             federation.call("a", PushMetrics(iteration=1, metrics={"a name/with signs": 1}))
         assert [

@@ -11,7 +11,7 @@ def model(w, n=0):
 
 
 CLIENTS = {"a": ky.Update(model(1, 10)), "b": ky.Update(model(3, 20))}
-hybrid = pytest.mark.kernelyard(protocol="hybrid", rounds={"clients": 2, "max_failures": 1})
+hybrid = pytest.mark.kernelyard(protocol="hybrid", rounds={"clients": 2, "max_failures": 1, "deadline": 60})
 
 
 @pytest.mark.kernelyard(protocol="hybrid", rounds={"clients": 2}, optimizer={"kind": "sgd", "lr": 0.5})

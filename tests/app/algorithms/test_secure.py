@@ -32,7 +32,8 @@ def drive(federation, participants, leaves_at=(), lie=lambda client, request, re
             steps = participant.turn(assignment)
             turns[client] = steps, next(steps, None)
     attempt = federation.job.round
-    while federation.job.round is attempt:
+    give_up = federation.clock() + 600
+    while federation.job.round is attempt and federation.clock() < give_up:
         before = len(sent)
         for client, (steps, request) in list(turns.items()):
             idle = (
@@ -115,7 +116,10 @@ def test_the_server_receives_no_plain_update_weight_or_metric(served, listen):
 def test_below_the_threshold_nothing_is_revealed_and_the_retry_works(secure):
     with secure(6) as federation:
         sent = drive(federation, participants := cohort(6), dict.fromkeys("012", "update_model"))
-        assert (federation.job.failures, {r.kernel for _, r in sent} & {*STEPS[3:], "get_client_list"}) == (
+        assert (
+            federation.job.trouble.failures,
+            {r.kernel for _, r in sent} & {*STEPS[3:], "get_client_list"},
+        ) == (
             1,
             set(),
         )
@@ -127,7 +131,7 @@ def test_an_update_that_may_have_been_unmasked_is_never_sent_again(secure, tmp_p
     participants = cohort(4)
     with secure(4, tmp_path) as federation:
         drive(federation, participants, dict.fromkeys("01", "reconstruct_secrets"))
-        assert federation.job.failures == 1
+        assert federation.job.trouble.failures == 1
     with secure(4, tmp_path) as federation:
         assert drive(federation, cohort(4)) == []
     (tmp_path / "unmasked.jsonl").unlink()  # a server that chooses to forget
@@ -233,7 +237,7 @@ def test_survivors_in_separate_groups_are_never_unmasked(secure):
     with secure(10) as federation:
         federation.job.protocol = InOrder()
         sent = drive(federation, cohort(10), dict.fromkeys("0156", "share_secrets"))
-        assert (federation.job.failures, sent[-1][1].kernel) == (1, "update_model")
+        assert (federation.job.trouble.failures, sent[-1][1].kernel) == (1, "update_model")
 
 
 def test_signatures_from_an_earlier_attempt_are_refused(secure, known, monkeypatch):

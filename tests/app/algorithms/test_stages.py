@@ -129,13 +129,13 @@ def test_a_control_variate_ignores_an_update_that_was_never_committed(build):
         corrections.append(plan.correction["w"][0])
         return quadratic(1, 5)(model, plan)
 
-    def selection(candidates, draw):
-        return ["a"] if not federation.job.failures and draw.iteration == 1 else candidates
-
     container = build(correction="scaffold", rounds={"clients": 2, "quorum": 2})
-    container.selection.override(lambda candidates, draw: selection(candidates, draw)[-2:])
     with Federation(container, {"w": np.zeros(1)}) as federation:
-        federation.iterate({"a": watcher, "b": quadratic(1, 1), "c": quadratic(1, 1)})
+        with pytest.raises(ky.KernelyardError, match="quorum"):
+            federation.iterate({"a": watcher})
+        federation.job.failed(federation.job.round, "the attempt is lost")
+        federation.coordinator.aggregator.accumulator.clear()
+        federation.iterate({"b": quadratic(1, 1), "c": quadratic(1, 1)})
         servers = federation.job.stages.state["scaffold:control"][0]
         federation.iterate({"a": watcher, "b": quadratic(1, 1)})
     assert corrections == [0, servers]

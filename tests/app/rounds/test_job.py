@@ -5,7 +5,8 @@ import kernelyard as ky
 from kernelyard.app.messages.requests import GetModel, PushMetrics, StartJob, UpdateModel
 
 pytestmark = pytest.mark.kernelyard(
-    rounds={"clients": 3, "quorum": 2, "max_failures": 3}, job={"iterations": 5, "plan": {"epochs": 2}}
+    rounds={"clients": 3, "quorum": 2, "max_failures": 3, "deadline": 60},
+    job={"iterations": 5, "plan": {"epochs": 2}},
 )
 
 
@@ -47,15 +48,15 @@ def test_a_quorum_commits_at_the_deadline_and_the_late_are_refused(federation):
     assert (refusal(federation, "c", 100).code, federation.model["w"]) == ("late", 2)
 
 
-def test_without_a_quorum_the_same_iteration_is_tried_afresh(federation):
-    report(federation, "a", 100)
+def test_without_a_quorum_the_places_are_offered_again_and_no_work_is_lost(federation):
+    report(federation, "a", 1)
     federation.wait(60)
     assert (federation.job.commit.iteration, federation.call("d", StartJob()).iteration) == (0, 1)
     assert set(federation.job.round.selected) == {"a", "d"}
-    report(federation, "a", 1)
     report(federation, "d", 3)
     federation.wait(60)
-    assert (federation.model["w"], federation.job.commit.record.attempts) == (2, 2)
+    record = federation.job.commit.record
+    assert (federation.model["w"], record.attempts, set(record.missed)) == (2, 1, {"b", "c"})
 
 
 def test_refused_updates_change_nothing_and_say_when_to_come_back(federation):
@@ -83,12 +84,12 @@ def test_refused_updates_change_nothing_and_say_when_to_come_back(federation):
 def test_zero_total_weight_fails_the_attempt_and_not_the_job(federation):
     for client in "abc":
         report(federation, client, 9, weight=0)
-    assert (federation.job.commit.iteration, federation.job.failures) == (0, 1)
+    assert (federation.job.commit.iteration, federation.job.trouble.failures) == (0, 1)
     assert federation.iterate(dict.fromkeys("abc", ky.Update(w(4)))).model["w"] == 4
 
 
-def test_too_many_failures_stop_it_with_the_reason(ky_federation):
-    with pytest.raises(ky.KernelyardError, match=r"3 times in a row: 1 of 3 .* quorum is 2.*not finite"):
+def test_a_simulation_that_can_never_have_its_quorum_stops_with_the_reason(ky_federation):
+    with pytest.raises(ky.KernelyardError, match=r"quorum is 2.*not finite"):
         ky_federation(w(0)).iterate({"a": ky.Update(w(1)), "b": None, "c": ky.Update(w(np.inf))})
 
 

@@ -32,10 +32,10 @@ def test_an_observer_hears_a_whole_job_in_order():
     rounds = {"clients": 2, "quorum": 2, "max_failures": 1}
     with Federation(observed(heard.append, rounds=rounds, job={"iterations": 1}), MODEL) as federation:
         with pytest.raises(ky.KernelyardError):
-            federation.iterate({"a": step, "b": ky.Update({"w": np.full(2, np.nan)})})
+            federation.iterate(dict.fromkeys("ab", ky.Update(MODEL, weight=0)))
         federation.job.resume()
-        commit = federation.iterate({"a": step, "b": step})
-        federation.call("a", PushMetrics(iteration=1, metrics={"accuracy": 0.5}))
+        commit = federation.iterate({"c": step, "d": step})
+        federation.call("c", PushMetrics(iteration=1, metrics={"accuracy": 0.5}))
     names = [f"{type(event).__name__} {getattr(event, 'client', '')}".strip() for event in heard]
     assert sorted(names[:9]) == sorted(
         [
@@ -45,12 +45,12 @@ def test_an_observer_hears_a_whole_job_in_order():
             "Joined a",
             "Joined b",
             "Reported a",
-            "Refused b",
+            "Reported b",
             "AttemptFailed",
             "Paused",
         ]
     )
-    assert (names[9:11], names[-3:]) == (["Left b", "Resumed"], ["Committed", "Finished", "Evaluated"])
+    assert (names[9], names[-3:]) == ("Resumed", ["Committed", "Finished", "Evaluated"])
     assert (heard[-3].commit, heard[-1].metrics, heard[-4].weight) == (commit, {"accuracy": 0.5}, 5)
 
 
@@ -148,4 +148,4 @@ def test_the_log_has_a_line_for_each_commit_and_warns_of_a_bad_update(ky_federat
     ky_federation(MODEL).iterate(clients)
     assert "iteration 1 is committed, with 5 updates" in caplog.text
     [warning] = [record.message for record in caplog.records if record.levelname == "WARNING"]
-    assert warning.startswith("f was refused at update_model: tensor 'w' has shape")
+    assert warning.startswith("iteration 1 goes on without f: its update was refused: tensor 'w' has shape")

@@ -49,7 +49,7 @@ class Caller(httpx.Client):
 
 @pytest.fixture
 def service(served):
-    return served(w(0), rounds={"clients": 3, "quorum": 2}, job={"iterations": 2})
+    return served(w(0), rounds={"clients": 3, "quorum": 2, "deadline": 60}, job={"iterations": 2})
 
 
 @pytest.fixture
@@ -203,10 +203,11 @@ def test_a_paused_job_commits_only_when_it_is_resumed(service, callers):
 
 
 def test_too_many_failures_pause_it_with_the_reason(served, until):
-    service = served(w(0), rounds={"clients": 4, "max_failures": 1})
-    Caller(service, "a").start()
-    service.clock.advance(60)
-    assert "the quorum is 2" in until(lambda: service.status()["reason"])
+    service = served(w(0), rounds={"clients": 1, "max_failures": 1})
+    caller = Caller(service, "a")
+    caller.start()
+    caller.upload(w(1), weight=0)
+    assert "weight" in until(lambda: service.status()["reason"])
 
 
 def test_costs_show_in_each_reply_by_client_and_in_prometheus(service, callers):

@@ -17,6 +17,8 @@ ROUND_KERNELS = {
     "start_job": {},
     "get_model": {},
     "update_model": {},
+    "heartbeat": {"request": requests.Heartbeat(iteration=1)},
+    "leave": {"request": requests.Leave(error="ValueError")},
     "get_package": {"settings": {"compression": "int8"}},
     "push_metrics": {"request": requests.PushMetrics(iteration=0, metrics={"loss": 1})},
     "pull_rows": {"settings": TABLE, "request": requests.PullRows(table="t", tensors=IDS)},

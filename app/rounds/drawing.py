@@ -1,0 +1,109 @@
+"""Decides how many places a round has, who may be drawn for them, and when a draw is wanted."""
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...config.settings import Settings
+from .hooks import Draw
+from .presence import Presence
+from .protocol import Protocol
+from .round import Round
+
+
+class Drawing:
+    """The `selection` hook is called outside the job's lock, so a client asks for a draw and comes back."""
+
+    def __init__(self, settings: Settings, protocol: Protocol, presence: Presence) -> None:
+        self._protocol = protocol
+        self._settings = settings
+        self._presence = presence
+        self._rng = random.Random()
+        self._roster: Sequence[str] = ()
+        self._readmits = False
+        self._wanted = False
+        self._asking: set[str] = set()
+        self._considered: set[str] = set()
+        self._holders: set[str] = set()
+        self.enrolled: set[str] = set()
+        """The clients that hold a token."""
+        self.revoked: set[str] = set()
+        self.someone_waits = False
+        self.has_committed = False
+
+    def enrol(self, holders: Mapping[str, bool]) -> set[str]:
+        """Returns those who have just lost their credentials."""
+        lost = self._holders - holders.keys()
+        self._holders = set(holders)
+        self.enrolled = {client for client, trains in holders.items() if trains}
+        self.revoked = (self.revoked | lost) - self._holders
+        return lost
+
+    def invite(self, roster: Sequence[str], again: bool = False) -> None:
+        """Asks for a draw from this roster. Those who lost a place are in it only if they come `again`."""
+        self._roster = roster
+        self._readmits = again
+        self._wanted = True
+
+    def size(self, selected: Iterable[str] = ()) -> tuple[int, int]:
+        """Returns a round's places and its quorum."""
+        rounds = self._settings.rounds
+        if rounds.clients != "all":
+            return rounds.clients, self._protocol.quorum(rounds.quorum_of(rounds.clients))
+        everyone = len(self._roster or self.enrolled.union(self._presence.clients(), selected))
+        is_known = bool(self._roster or self.enrolled or self.has_committed)
+        quorum = self._protocol.quorum(rounds.quorum_of(everyone))
+        return max(quorum, everyone if is_known else everyone + 1), quorum
+
+    def resize(self, round: Round) -> None:
+        if self._settings.rounds.clients == "all" and round.collecting:
+            round.resize(*self.size(round.selected))
+
+    def may_have_a_place(self, client: str, round: Round) -> bool:
+        if client in round.selected or client in round.barred:
+            return False
+        return bool(round.free_places or (round.collecting and self._settings.rounds.clients == "all"))
+
+    def ask(self, client: str | None = None) -> None:
+        """Asks for a draw, and for a round if there is none."""
+        self._wanted = True
+        if client is not None:
+            self._asking.add(client)
+
+    def take_request(self) -> bool:
+        """Returns whether a draw is wanted. Those who asked get their answer when they ask again."""
+        wanted = self._wanted
+        self._wanted = False
+        self._considered |= self._asking
+        self._asking.clear()
+        return wanted
+
+    def take_considered(self, client: str) -> bool:
+        """Returns whether a draw has been made since this client asked for one."""
+        considered = client in self._considered
+        self._considered.discard(client)
+        return considered
+
+    def will_ask_again(self, clients: Iterable[str]) -> bool:
+        return self._considered.issuperset(clients)
+
+    def seed(self, round: Round) -> None:
+        seed = f"{self._settings.job.seed}/{round.iteration}/{round.attempt}"
+        self._rng = random.SystemRandom() if round.stages.withholds else random.Random(seed)
+
+    def arguments(self, round: Round) -> tuple[Sequence[str], Draw]:
+        """Returns the arguments of the `selection` hook."""
+        self.resize(round)
+        draw = Draw(round.free_places, round.iteration, self._rng)
+        if not draw.count:
+            return (), draw
+        present = self._roster or self._presence.clients()
+        if self._roster and round.missed and not self._readmits:
+            present = [client for client in present if client not in round.missed]
+        return round.candidates(present), draw
+
+    def round_is_over(self, may_go_on: bool) -> None:
+        """If clients are waiting, the next round opens before they are woken, so that each asks only once."""
+        if self.someone_waits and may_go_on and not self._roster:
+            self._wanted = True
+        self.someone_waits = False
+        self._considered.clear()

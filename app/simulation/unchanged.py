@@ -1,0 +1,44 @@
+"""Keeps a finished job's result from being shown under other settings."""
+
+import re
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from ..errors import StateError
+from ..state.store import StateStore
+from ..state.summary import Summary
+
+_SHAPES_THE_RESULT = re.compile(
+    r"(job\.(task|model|seed|plan)|protocol|rounds\.(clients|quorum|max_weight)|aggregation|optimizer|rules"
+    r"|privacy|compression|correction|tables|simulation\.(?!executor)\w+)(\.|$)"
+)
+
+
+def refuse_other_settings(store: StateStore, settings: dict[str, Any]) -> None:
+    """Raises a `StateError` that names each of these settings which differs from those of the stored job."""
+    stored = Summary.read(store).settings
+    if not stored:
+        return
+    before = _comparable(stored)
+    now = _comparable(settings)
+    changes = [
+        f"{key} was {before.get(key, 'not set')}, and is {now.get(key, 'not set')}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        raise StateError(
+            f"{store} holds a job that has finished under other settings: {'; '.join(changes)}. "
+            "Choose another job.state_dir, or raise job.iterations to go on under the new ones"
+        )
+
+
+def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
+    """A single choice is the same as a list of one."""
+    values: dict[str, Any] = from_json(to_json(settings, fallback=str))
+    return {
+        re.sub(r"^(compression|correction)\.0\.", r"\1.", key): value
+        for key, value in values.items()
+        if _SHAPES_THE_RESULT.match(key) and value not in (None, [], {})
+    }
