@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from copy import copy
 from pathlib import Path
 
 from rich.console import Console
@@ -63,6 +64,9 @@ class _Member:
         self._screen = screen
         self._memory = client.container.memory()
         client.container.memory.override(self._memory)
+        # A server knows a process by a random name in its transport, so all must be copies of one.
+        self._unused_transport = client.container.transport()
+        client.container.transport.override(copy(self._unused_transport))
         self._train = trainer(task, *share, settings.job.seed, self._memory.part("task"), refine=worker)
         attendees = client.container.worker if worker else client.container.participant
         self._check_in = attendees(self._train).check_in
@@ -86,7 +90,7 @@ class _Member:
 
     def _look(self) -> Assignment:
         """Checks in and hangs up, since an open connection would delay a server that is stopping."""
-        with closing(Retrying(self._client.container.transport(), math.inf)) as transport:
+        with closing(Retrying(copy(self._unused_transport), math.inf)) as transport:
             assignment: Assignment = transport.call(self._check_in())
         return assignment
 

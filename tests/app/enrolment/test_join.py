@@ -106,15 +106,19 @@ def test_joins_from_one_folder_each_get_and_find_their_own_state():
         assert other_share.state_dir != a.state_dir
 
 
-def test_stay_takes_part_in_the_next_job_with_fresh_state(cli, serving, until, monkeypatch):
+@pytest.mark.parametrize("as_guest", [False, True])
+def test_stay_takes_part_in_the_next_job_with_fresh_state(cli, serving, until, monkeypatch, port, as_guest):
     monkeypatch.setattr(join, "_BETWEEN_JOBS", 0.02)
     cli("enrol", "job.yaml", "a")
+    site = f"http://127.0.0.1:{port}" if as_guest else "sites/a"
+    unguarded = ["server.tls=null", "server.auth=none"] if as_guest else []
 
     def serve_two_jobs():
         finals = []
         try:
             for iterations in 3, 2:
-                with serving(f"job.iterations={iterations}", f"job.state_dir=job{iterations}") as service:
+                job = f"job.iterations={iterations}", f"job.state_dir=job{iterations}"
+                with serving(*job, *unguarded) as service:
                     until(Path("final.safetensors").exists, 30)
                     finals.append(service.model["w"][0])
                 Path("final.safetensors").unlink()
@@ -124,6 +128,7 @@ def test_stay_takes_part_in_the_next_job_with_fresh_state(cli, serving, until, m
 
     with ThreadPoolExecutor() as pool:
         finals = pool.submit(serve_two_jobs)
-        output = cli("join", "sites/a", *NAMED, "--stay", "-o", "final.safetensors", status=130)
+        output = cli("join", site, *NAMED, "--stay", "-o", "final.safetensors", status=130)
     assert finals.result() == [3, 2]
     assert output.count("The job has finished") == 2
+    assert "another process" not in output
