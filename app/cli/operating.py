@@ -82,7 +82,7 @@ def pause(job: "RemoteJob") -> "Report":
 @reporting
 @_targeted
 def resume(job: "RemoteJob") -> "Report":
-    """Let a paused job go on."""
+    """Let a paused or stopped job go on."""
     from .status import in_brief
 
     return in_brief(job.resume())

@@ -125,8 +125,10 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         yield "awaited", ", ".join(awaited[:_MAX_AWAITED]) + more
     if status.get("metrics"):
         yield "training", _metrics(status["metrics"])
-    if evaluation := status.get("evaluation"):
+    if (evaluation := status.get("evaluation")) and evaluation["clients"]:  # or else it repeats `held_out`
         yield "evaluation", f"{_metrics(evaluation['metrics'])} at iteration {evaluation['iteration']}"
+    if held_out := status.get("held_out"):
+        yield "held out", f"{_metrics(held_out['metrics'])} at iteration {held_out['iteration']}"
     if best := status.get("best"):
         yield "best", f"{best['metric']} {figure(best['value'])} at iteration {best['iteration']}"
     if (epsilon := status.get("privacy", {}).get("epsilon")) is not None:

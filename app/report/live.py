@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from markupsafe import Markup
@@ -12,7 +13,7 @@ from ..errors import StateError
 from ..state.store import StateStore
 from . import charts
 from .clients import Status, count_by_state, most_urgent
-from .runs import Curve, Run, read_run
+from .runs import KINDS, Curve, Run, read_run
 from .sections import Missed, commonest_metrics, missed
 from .templates import render
 from .text import natural_order
@@ -33,8 +34,8 @@ def live_page(store: StateStore, status: Status, timeline: Mapping[str, Changes]
     `status` is what an admin gets from `/v1/status`. `timeline` holds each client's latest changes of state.
     If the history can't be read, the page says so and shows the rest.
     """
-    past = _reader_of(store).past(store, status)
     now = time.time()
+    past = _reader_of(store).past(store, status)
     shown = most_urgent(status, _MAX_CLIENTS)
     changes = {client: timeline.get(client, ()) for client in shown}
     end = now
@@ -97,7 +98,7 @@ class _Reader:
             self._lock.release()
 
     def _refreshed(self, store: StateStore, status: Status) -> _Past:
-        version = status["iteration"], status["evaluation"], status["best"]
+        version = status["iteration"], status["evaluation"], status["held_out"], status["best"]
         phase = status["job"], status["state"]
         if self._past and phase == self._phase:
             unchanged = version == self._version and not self._past.error
@@ -106,7 +107,7 @@ class _Reader:
         began = time.thread_time()
         earlier = self._past or _Past()
         try:
-            self._past = _draw(read_run(store, "", status["evaluation"]), status, earlier)
+            self._past = _draw(read_run(store, "", _latest_evaluations(status)), status, earlier)
         except StateError as error:
             self._past = replace(earlier, error=str(error))
         self._version = version
@@ -124,15 +125,25 @@ def _reader_of(store: StateStore) -> _Reader:
         return _readers.setdefault(store, _Reader())
 
 
+def _latest_evaluations(status: Status) -> list[Any]:
+    """Until a client has evaluated, `evaluation` repeats `held_out`, and counts no clients."""
+    held_out = status["held_out"]
+    evaluation = status["evaluation"]
+    lines = [held_out] if held_out else []
+    if evaluation and evaluation["clients"]:
+        lines.append(evaluation)
+    return lines
+
+
 def _draw(run: Run, status: Status, earlier: _Past) -> _Past:
     """Draws the charts that differ from those of `earlier`."""
     best = status["best"]
     curves: dict[str, Curve] = {}
-    for kind in ("evaluation", "training"):
+    for kind, called in KINDS.items():
         own = getattr(run, kind)
         judged = [best["metric"]] if best and best["metric"] in own else []
         for metric in [*judged, *commonest_metrics([run], kind, _MAX_METRICS)]:
-            curves[f"{metric} ({kind})"] = own[metric]
+            curves[f"{metric} ({called})"] = own[metric]
     if run.epsilon:
         curves["epsilon spent"] = run.epsilon
     drawn = {}

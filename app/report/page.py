@@ -7,7 +7,7 @@ from typing import Any
 from ..cost.ledger import whole_costs
 from ..state.summary import Totals
 from . import charts
-from .runs import Run
+from .runs import KINDS, Run
 from .sections import commonest_metrics, missed
 from .templates import render
 
@@ -18,7 +18,7 @@ _MAX_CLIENTS = 50
 def page(runs: Sequence[Run]) -> str:
     """Returns the HTML of a report that compares these runs."""
     names = [run.name for run in runs]
-    metrics = {kind: commonest_metrics(runs, kind, _MAX_METRICS) for kind in ("evaluation", "training")}
+    metrics = {kind: commonest_metrics(runs, kind, _MAX_METRICS) for kind in KINDS}
     curves = [_chart(runs, kind, metric) for kind in metrics for metric in metrics[kind]]
     spent = {number: run.epsilon for number, run in enumerate(runs) if run.epsilon}
     settings = {
@@ -52,7 +52,7 @@ def _chart(runs: Sequence[Run], kind: str, metric: str) -> str:
         curves = getattr(run, kind)
         if metric in curves:
             by_run[number] = curves[metric]
-    return charts.curves(f"{metric} ({kind})", by_run, [run.name for run in runs])
+    return charts.curves(f"{metric} ({KINDS[kind]})", by_run, [run.name for run in runs])
 
 
 def _setting_text(run: Run, key: str) -> str:

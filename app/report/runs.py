@@ -19,10 +19,14 @@ from ..state.summary import Summary
 Curve = dict[int, float]
 """Values by iteration."""
 
+KINDS = {"evaluation": "evaluation", "at_clients": "evaluation by clients", "training": "training"}
+"""Maps each field of a `Run` that holds metrics' curves to what a chart's title calls it."""
+
 
 class _Evaluation(BaseModel):
     iteration: int
     metrics: dict[str, Metric]
+    held_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ class Run:
     name: str
     history: list[Record]
     evaluation: dict[str, Curve]
+    """The task's own evaluation, and the clients' for the metrics that it lacks."""
+    at_clients: dict[str, Curve]
+    """The clients' evaluation, for the metrics that the task's also has."""
     training: dict[str, Curve]
     epsilon: Curve
     summary: Summary
@@ -44,23 +51,25 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     return [read_run(_store_in(path), str(Path(*path.parts[-depth:]))) for path in paths]
 
 
-def read_run(store: StateStore, name: str, evaluation: dict[str, Any] | None = None) -> Run:
+def read_run(store: StateStore, name: str, unrecorded: Sequence[Any] = ()) -> Run:
     """Returns the run that a store holds, or raises a `StateError` if its history is damaged.
 
-    `evaluation` is a line that the store's journal may not have gained yet.
+    `unrecorded` holds evaluations that the store's journal may not have gained yet.
     """
-    unrecorded = [evaluation] if evaluation else []
     try:
         records = {record.iteration: record for record in map(_record, store.lines(HISTORY))}
         evaluations = list(map(_Evaluation.model_validate, [*store.lines(EVALUATIONS), *unrecorded]))
     except ValidationError as error:
         raise StateError(f"the history in {store} is damaged: {error.errors()[0]['msg']}") from None
     history = [records[iteration] for iteration in sorted(records)]
-    evaluations.sort(key=lambda line: line.iteration)
+    evaluations.sort(key=lambda line: (line.held_out, line.iteration))
+    held_out = _curves([line for line in evaluations if line.held_out])
+    by_clients = _curves([line for line in evaluations if not line.held_out])
     return Run(
         name=name,
         history=history,
-        evaluation=_curves(evaluations),
+        evaluation=by_clients | held_out,
+        at_clients={metric: curve for metric, curve in by_clients.items() if metric in held_out},
         training=_curves(history),
         epsilon={record.iteration: record.spent["epsilon"] for record in history if record.spent},
         summary=Summary.read(store),

@@ -38,7 +38,8 @@ class Timeline:
 def lay_out(changes: Mapping[str, Changes], since: float, end: float) -> Timeline:
     """Returns a timeline that runs up to `end`. It starts at the first bar, but not before `since`."""
     stretches = {client: list(_stretches(own[-_MAX_CHANGES:], end)) for client, own in changes.items()}
-    first = min((begin for own in stretches.values() for _, begin, _ in own), default=end)
+    begins = [begin for own in stretches.values() for _, begin, finish in own if finish >= since]
+    first = min(begins, default=end)
     start = min(max(first, since), end - _MIN_SECONDS)
     scale = 100 / (end - start)
     bars: dict[str, list[Bar]] = {}

@@ -35,7 +35,9 @@ def drawn(monkeypatch):
 
 
 def status(**fields):
-    nothing = dict.fromkeys(["reason", "iterations", "seconds_left", "evaluation", "waiting", "best"])
+    nothing = dict.fromkeys(
+        ["reason", "iterations", "seconds_left", "evaluation", "held_out", "waiting", "best"]
+    )
     zeros = dict.fromkeys(["iteration", "selected", "reported", "failures"], 0)
     empty = {"privacy": {}, "waiting_for": [], "clients": {}}
     return {"job": "j", "state": "running"} | nothing | zeros | empty | fields
@@ -88,6 +90,20 @@ def test_it_says_who_is_awaited_who_was_missed_and_which_commit_is_best(store):
     assert words(page, "missed").endswith("b 2 2 it was silent")
 
 
+def test_the_tasks_evaluation_and_the_clients_are_separate_curves(store, monkeypatch):
+    drawn = {}
+    monkeypatch.setattr(live.charts, "curves", lambda title, by_run, best: drawn.update({title: by_run[0]}))
+    store.append("evaluations", {"iteration": 1, "clients": 0, "metrics": {"loss": 1}, "held_out": True})
+    store.append("evaluations", {"iteration": 1, "clients": 2, "metrics": {"loss": 5, "f1": 7}})
+    latest = {"iteration": 2, "clients": 0, "metrics": {"loss": 2}}
+    live.live_page(store, status(evaluation=latest, held_out=latest | {"held_out": True}), {})
+    assert drawn == {
+        "loss (evaluation)": {1: 1, 2: 2},
+        "f1 (evaluation)": {1: 7},
+        "loss (evaluation by clients)": {1: 5},
+    }
+
+
 def test_a_list_is_shown_by_its_last_value(store):
     commit(store, 1, metrics={"recall": [0, 0]})
     commit(store, 2, metrics={"recall": [0.5, 1]})
@@ -135,7 +151,9 @@ def test_only_what_has_changed_is_read_and_drawn(store, drawn, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(store, "lines", None)
         assert "loss (training)" in live.live_page(store, status(iteration=1, reported=1), {})
-    live.live_page(store, status(iteration=1, evaluation={"iteration": 1, "metrics": {"loss": 2}}), {})
+    live.live_page(
+        store, status(iteration=1, evaluation={"iteration": 1, "clients": 1, "metrics": {"loss": 2}}), {}
+    )
     assert drawn == ["loss (training)", "loss (evaluation)"]
 
 
