@@ -252,7 +252,7 @@ class Settings(Document):
     state: StateChoice = StateChoice(kind="folder")
     """Where the commits, journals and tokens are stored."""
     observers: OneOrMore[ObserverChoice] = Field(default_factory=list)
-    """What hears of the job's events, besides `log` and `summary`, which every job has."""
+    """What hears of the job's events, besides `log`, `summary` and `audit`, which every job has."""
     plugins: OneOrMore[str] = Field(default_factory=list)
     """Functions that register into the container, as `package.module:function`."""
     cost: CostSettings = Field(default_factory=CostSettings)

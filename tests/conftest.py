@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -8,13 +9,16 @@ import tempfile
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from textwrap import dedent
 
+import httpx
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import pytest
 import uvicorn
 from hypothesis import HealthCheck, settings
+from safetensors.numpy import save
 
 import kernelyard as ky
 from kernelyard.app.testing import FakeClock
@@ -136,9 +140,36 @@ def listen(until):
         yield listen
 
 
+class Caller(httpx.Client):
+    """Speaks the protocol as a client in another language would."""
+
+    def __init__(self, service, name, role="client"):
+        self.token = service.tokens.issue(name, role)
+        super().__init__(
+            base_url=f"{service.url}/v1", headers={"Authorization": f"Bearer {self.token}"}, timeout=40
+        )
+
+    def start(self, wait=0):
+        return self.post("start_job", params={"wait": wait}).json()
+
+    def upload(self, body, iteration=1, **message):
+        headers = {"Kernelyard-Message": json.dumps({"iteration": iteration, **message})}
+        return self.post(
+            "update_model", content=save(body) if isinstance(body, dict) else body, headers=headers
+        )
+
+    def begin(self, length, first=b""):
+        """A raw connection that has sent only the start of an upload."""
+        connection = socket.create_connection((self.base_url.host, self.base_url.port), timeout=20)
+        head = f"Authorization: Bearer {self.token}\r\nContent-Length: {length}\r\n"
+        head += 'Host: x\r\nKernelyard-Message: {"iteration": 1}\r\n\r\n'
+        connection.sendall(f"POST /v1/update_model HTTP/1.1\r\n{head}".encode() + first)
+        return connection
+
+
 @pytest.fixture
 def served(build, listen, tmp_path):
-    """`served(model, **sections)` is a running service, with its `url` and a fake `clock`."""
+    """`served(model, **sections)` is a running service, with a `url`, a fake `clock` and `caller(id)`."""
     with ExitStack() as stack:
 
         def served(model, fakes=(), **sections):
@@ -148,6 +179,7 @@ def served(build, listen, tmp_path):
             service = stack.enter_context(container.service(model))
             service.folder = Path(sections["job"]["state_dir"])
             service.url, service.clock = listen(service, lifespan="off"), clock
+            service.caller = partial(Caller, service)
             return service
 
         yield served

@@ -7,6 +7,7 @@ import time
 from contextlib import closing, suppress
 
 from ..errors import ConnectionFailed, KernelyardError, TaskError
+from ..messages.metrics import forget_warnings
 from ..messages.requests import Assignment, GetModel, Leave
 from ..tensors.model import Array
 from .heartbeats import Heartbeats
@@ -26,6 +27,7 @@ def attend_to_the_end(attendee: Attendee, transport: Transport) -> dict[str, Arr
 
     If an exception stops it, it first tells the server, so that another client can have its place.
     """
+    forget_warnings()
     with closing(transport):
         try:
             with closing(Heartbeats(transport)) as heartbeats:

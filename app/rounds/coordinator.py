@@ -16,6 +16,7 @@ from ..errors import CommitError, StateError, TensorError, cause
 from ..messages.commit import Commit, Record
 from ..messages.events import Started
 from ..messages.identity import Identity
+from ..messages.metrics import forget_warnings
 from ..state.archive import EVALUATIONS, Archive
 from ..state.store import StateStore
 from ..tensors.model import Model
@@ -88,7 +89,7 @@ class Coordinator:
         buffers: Iterable[str] = (),
         more_observers: Sequence[Observe] = (),
         companions: Sequence[Companion] = (),
-        enrolment: Callable[[], Collection[Identity]] = frozenset,
+        enrolment: Callable[[], Collection[Identity]] = tuple,
         simulated: bool = False,
         holds_its_clients: bool = False,
     ) -> None:
@@ -108,7 +109,7 @@ class Coordinator:
         self._planner = planner
         self._companions = companions
         self._enrolment = enrolment
-        self._enrolled: Collection[Identity] = frozenset()
+        self._enrolled: Collection[Identity] = ()
         self._simulated = simulated
         self._recalls = algorithms.protocol.recalls_in_a_simulation or not holds_its_clients
         self._unstored: _Unstored | None = None
@@ -119,6 +120,7 @@ class Coordinator:
         algorithms.check(settings, self.aggregator.kernels)
 
     def __enter__(self) -> Self:
+        forget_warnings()
         with ExitStack() as stack:
             stack.enter_context(self.store.owned())
             stack.callback(self.aggregator.close)

@@ -120,7 +120,7 @@ class LeaveKernel(RoundKernel):
     def handle(self, job: Job, client: str, request: Leave) -> Reply:
         record = job.presence.records.get(client)
         if record and record.state != "left":
-            job.dismiss(client, f"it stopped at a {request.error}" if request.error else "it stopped")
+            job.dismiss(client, f"it stopped with {request.error}" if request.error else "it stopped")
         return Reply()
 
 

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pytest
-from dependency_injector import providers
 
 from ....containers.container import Container
 from ...errors import Refusal
@@ -129,7 +128,7 @@ class _AlgorithmContract(Contract):
 
     def test_its_sums_pass_through_the_aggregation_kernel(self) -> None:
         container = self.container(**self.sections())
-        container.aggregation_kernels.member("fedavg").override(providers.Factory(_Doubled))
+        container.aggregation_kernels.register("fedavg", _Doubled, replace=True)
         with self.federation() as usual, Federation(container, _first_model()) as doubled:
             assert _iterate(doubled).model["w"].mean() > 1.5 * _iterate(usual).model["w"].mean() > 0
 

@@ -1,7 +1,6 @@
 """The protocol over real sockets, as a client in another language would speak it."""
 
 import json
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,31 +21,6 @@ def w(value):
     return {"w": np.full(SIZE, value, "float32")}
 
 
-class Caller(httpx.Client):
-    def __init__(self, service, name, role="client"):
-        self.token = service.tokens.issue(name, role)
-        super().__init__(
-            base_url=f"{service.url}/v1", headers={"Authorization": f"Bearer {self.token}"}, timeout=40
-        )
-
-    def start(self, wait=0):
-        return self.post("start_job", params={"wait": wait}).json()
-
-    def upload(self, body, iteration=1, **message):
-        headers = {"Kernelyard-Message": json.dumps({"iteration": iteration, **message})}
-        return self.post(
-            "update_model", content=save(body) if isinstance(body, dict) else body, headers=headers
-        )
-
-    def begin(self, length, first=b""):
-        """A raw connection that has sent only the start of an upload."""
-        connection = socket.create_connection((self.base_url.host, self.base_url.port), timeout=20)
-        head = f"Authorization: Bearer {self.token}\r\nContent-Length: {length}\r\n"
-        head += 'Host: x\r\nKernelyard-Message: {"iteration": 1}\r\n\r\n'
-        connection.sendall(f"POST /v1/update_model HTTP/1.1\r\n{head}".encode() + first)
-        return connection
-
-
 @pytest.fixture
 def service(served):
     return served(w(0), rounds={"clients": 3, "quorum": 2, "deadline": 60}, job={"iterations": 2})
@@ -54,7 +28,7 @@ def service(served):
 
 @pytest.fixture
 def callers(service):
-    callers = [Caller(service, name) for name in "abcd"]
+    callers = [service.caller(name) for name in "abcd"]
     assert [caller.start()["state"] for caller in callers] == ["train"] * 3 + ["wait"]
     return callers
 
@@ -64,7 +38,7 @@ def outcome(response):
 
 
 def test_without_a_token_only_the_health_routes_answer(service):
-    paths = [*Caller(service, "a").get("openapi.json").json()["paths"], "/", "/v1/absent"]
+    paths = [*service.caller("a").get("openapi.json").json()["paths"], "/", "/v1/absent"]
     with httpx.Client(base_url=service.url) as anyone:
         for headers in {}, {"Authorization": "Bearer ky_guess"}, {"Authorization": "Bearer ../lock"}:
             answered = {
@@ -77,7 +51,7 @@ def test_without_a_token_only_the_health_routes_answer(service):
 
 
 def test_a_token_is_tied_to_an_id_and_a_role_until_it_is_revoked(service):
-    client, admin = Caller(service, "../é a"), Caller(service, "root", "admin")
+    client, admin = service.caller("../é a"), service.caller("root", "admin")
     assert outcome(client.post("start_job", headers={"Kernelyard-Client": "b"})) == (403, "forbidden")
     assert outcome(client.post("pause")) == outcome(admin.post("start_job")) == (403, "forbidden")
     assert client.get("model").status_code == 200
@@ -148,7 +122,7 @@ def test_what_is_bound_to_fail_is_refused_before_its_body_comes(callers):
 
 
 def test_a_stalled_upload_is_refused(served):
-    caller = Caller(served(w(0), server={"stall": "200ms"}), "a")
+    caller = served(w(0), server={"stall": "200ms"}).caller("a")
     caller.start()
     with caller.begin(4 * SIZE, b"12") as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
@@ -181,7 +155,7 @@ def test_a_long_poll_is_answered_when_there_is_news(service, callers):
 
 
 def test_requests_that_follow_share_one_exchange_and_keep_their_roles(served):
-    caller = Caller(served(w(0), rounds={"clients": 1}, protocol="hybrid"), "a")
+    caller = served(w(0), rounds={"clients": 1}, protocol="hybrid").caller("a")
     reply = caller.post("start_job?then=get_model")
     assert (json.loads(reply.headers["Kernelyard-Earlier"])[0]["state"], load(reply.content)["w"][0]) == (
         "train",
@@ -193,7 +167,7 @@ def test_requests_that_follow_share_one_exchange_and_keep_their_roles(served):
 
 
 def test_a_paused_job_commits_only_when_it_is_resumed(service, callers):
-    admin = Caller(service, "root", "admin")
+    admin = service.caller("root", "admin")
     assert admin.post("pause").json()["reason"] == "paused by root"
     for caller in callers[:3]:
         caller.upload(w(1))
@@ -204,7 +178,7 @@ def test_a_paused_job_commits_only_when_it_is_resumed(service, callers):
 
 def test_too_many_failures_pause_it_with_the_reason(served, until):
     service = served(w(0), rounds={"clients": 1, "max_failures": 1})
-    caller = Caller(service, "a")
+    caller = service.caller("a")
     caller.start()
     caller.upload(w(1), weight=0)
     assert "weight" in until(lambda: service.status()["reason"])
@@ -218,7 +192,7 @@ def test_costs_show_in_each_reply_by_client_and_in_prometheus(service, callers):
         "bytes;desc",
         "total;dur",
     ]
-    admin = Caller(service, "root", "admin")
+    admin = service.caller("root", "admin")
     assert admin.get("costs").json()["clients"]["a"]["bytes"] > 4 * SIZE
     for number in range(20):
         admin.get(f"absent-{number}")
@@ -253,7 +227,7 @@ def register(container):
 
 
 def test_a_plugins_kernel_gets_a_route_and_a_description(served):
-    caller = Caller(served(w(0), plugins=[__name__], rounds={"extra": ["echo"]}, protocol="hybrid"), "a")
+    caller = served(w(0), plugins=[__name__], rounds={"extra": ["echo"]}, protocol="hybrid").caller("a")
     assert caller.post("echo", json={"text": "hi"}).json() == {"text": "a: hi"}
     assert caller.post("pull_weights").status_code == 403
     validate(description := caller.get("openapi.json").json())
@@ -304,7 +278,7 @@ PARTS = {
 
 def test_no_request_gets_a_500(served):
     service = served({"w": np.zeros(2, "float32")}, protocol="hybrid", rounds={"clients": 2})
-    caller, seen = Caller(service, "a", "worker"), set()
+    caller, seen = service.caller("a", "worker"), set()
 
     @settings(max_examples=700)
     @given(
