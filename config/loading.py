@@ -1,6 +1,7 @@
 """Builds the settings from the defaults, then files in order, then variables, then `--set`."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,9 @@ def _file(source: Source, problems: list[Problem]) -> Layer | None:
             layer = read_yaml(file.read(MAX_BYTES + 1), origin, problems)
     except OSError as error:
         nearby = [*PRESETS, *map(str, path.parent.glob("*.y*ml"))]
-        raise SettingsError([Problem((), f"{error.strerror}. {suggest(name, nearby)}", name)]) from None
+        is_a_task = re.fullmatch(r"[\w.]+:\w+", name)
+        hint = f"To name a task, use --set job.task={name}" if is_a_task else suggest(name, nearby)
+        raise SettingsError([Problem((), f"{error.strerror}. {hint}", name)]) from None
     if layer is None or layer.value is None:
         return None
     if not isinstance(layer.value, dict):

@@ -29,6 +29,7 @@ USES = {
         "kernelyard run digits --set job.state_dir=state --set observers=mlflow",
         "grep -q /accuracy state/mlflow.db*",
     ],
+    "enrol": ["echo 'job: {state_dir: state}' > job.yaml", "kernelyard enrol job.yaml north"],
     "report": [
         "kernelyard run digits --set job.state_dir=state",
         "kernelyard report state",

@@ -55,7 +55,6 @@ class HttpTransport(Transport):
         self._last_used = 0.0
         self._process = os.getpid()
         self._max_idle = _IDLE
-        self._settings = settings
         self._for_heartbeats: HttpTransport | None = None
 
     def __str__(self) -> str:

@@ -44,19 +44,24 @@ class Drawing:
         self._readmits = again
         self._wanted = True
 
-    def size(self, selected: Iterable[str] = ()) -> tuple[int, int]:
-        """Returns a round's places and its quorum."""
+    def size(self, round: Round | None = None) -> tuple[int, int]:
+        """Returns the places and the quorum of a round, or of a new one. No place is kept for the barred."""
         rounds = self._settings.rounds
+        barred = round.barred if round else set()
         if rounds.clients != "all":
-            return rounds.clients, self._protocol.quorum(rounds.quorum_of(rounds.clients))
-        everyone = len(self._roster or self.enrolled.union(self._presence.clients(), selected))
+            quorum = self._protocol.quorum(rounds.quorum_of(rounds.clients))
+            if barred and self.enrolled:
+                return max(quorum, min(rounds.clients, len(self.enrolled - barred))), quorum
+            return rounds.clients, quorum
+        selected = round.selected if round else ()
+        everyone = len(self._roster or self.enrolled.union(self._presence.clients(), selected) - barred)
         is_known = bool(self._roster or self.enrolled or self.has_committed)
         quorum = self._protocol.quorum(rounds.quorum_of(everyone))
         return max(quorum, everyone if is_known else everyone + 1), quorum
 
     def resize(self, round: Round) -> None:
-        if self._settings.rounds.clients == "all" and round.collecting:
-            round.resize(*self.size(round.selected))
+        if round.collecting and (round.barred or self._settings.rounds.clients == "all"):
+            round.resize(*self.size(round))
 
     def may_have_a_place(self, client: str, round: Round) -> bool:
         if client in round.selected or client in round.barred:

@@ -216,6 +216,14 @@ class Job:
         self.presence.forget(client, reason)
         return was_awaited
 
+    def bar(self, round: Round, client: str, reason: str) -> None:
+        """Lets a round go on without a client, whether or not that holds a place."""
+        if not self.dismiss(client, reason) and client not in round.missed:
+            round.missed[client] = reason
+            self.emit(events.Missed(client, round.iteration, reason))
+        round.barred.add(client)
+        self.drawing.resize(round)
+
     def hang_up(self, client: str) -> None:
         """A client that hung up while it waited is not drawn until it is back. One with a place keeps it."""
         if not (self.round and self.round.is_waiting_for(client)):

@@ -61,16 +61,16 @@ class Steering:
         self._coordinator.stop(f"stopped by {by}")
 
     def drop(self, by: str, client: str) -> None:
-        """Takes a client's place in the open iteration, and offers it to another."""
+        """Has the open iteration go on without a client that it waits for. Another may have its place."""
         job = self._coordinator.job
         with self._coordinator.lock:
             round = job.round
-            if not (round and round.is_waiting_for(client)):
-                hint = suggest(client, round.awaited if round else ())
+            awaited = self._waiting_for() if round else []
+            if round is None or client not in awaited:
+                hint = suggest(client, awaited)
                 raise Refusal("unknown", f"no open iteration is waiting for {client!r}. {hint}")
             job.emit(Steered(by, "drop", client))
-            job.dismiss(client, "an admin dropped it")
-            round.barred.add(client)
+            job.bar(round, client, "an admin dropped it")
         self._coordinator.advance()
 
     def _waiting_for(self) -> list[str]:

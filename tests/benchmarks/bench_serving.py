@@ -35,7 +35,7 @@ def kernelyard_clients(url, tokens, echo=True):
     with ThreadPoolExecutor(len(tokens)) as pool:
         train = (lambda model, plan: ky.Update(model)) if echo else nudge
         list(pool.map(lambda token: len(ky.Client(url, token=token).run(train)), tokens))
-    return len(retries)
+    return sum(record.module == "transport" for record in retries)
 
 
 def kernelyard(size, clients, iterations, features=None):

@@ -146,6 +146,17 @@ def test_all_means_everyone_who_is_enrolled(ky_federation):
     assert federation.model["w"] == 3
 
 
+@pytest.mark.parametrize("clients", ["all", 3])
+def test_an_admin_can_end_the_wait_for_a_site_that_has_not_come(build, clients):
+    with Federation(build(rounds={"clients": clients}), w(0)) as federation:
+        federation.job.enrol(dict.fromkeys("abc", True))
+        start(federation, "ab")
+        report(federation, "a", 1)
+        report(federation, "b", 3)
+        Steering(federation.coordinator).drop("root", "c")
+        assert (federation.model["w"], list(federation.job.commit.record.missed)) == (2, ["c"])
+
+
 class FullDisk(MemoryStateStore):
     is_full = False
     tries = 0
