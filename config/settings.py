@@ -182,7 +182,7 @@ class ServerSettings(Section):
     """The address that `serve` listens on."""
     port: int = Field(8470, ge=0, le=65535)
     """0 takes any free port."""
-    url: str | None = None
+    public_url: str | None = None
     """The address that `enrol` gives to sites. By default it is made of `host` and `port`."""
     auth: Annotated[Literal["token", "none"], AnyCase] = "token"
     """With `none`, anyone who can connect may do anything."""

@@ -218,6 +218,7 @@ class Container(TypedContainer):
         task=task.provider,
         coordinators=coordinator.provider,
         dispatchers=dispatcher.provider,
+        describe=Callable(description, owner(checked)).provider,
         authenticator=authenticator,
         tokens=tokens,
         metrics=metrics,

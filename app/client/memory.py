@@ -7,10 +7,11 @@ from ..tensors.model import Array
 
 
 class Finished(NamedTuple):
-    """An update that is ready to be sent. It may be sent only for this iteration, under these terms."""
+    """An update that is ready to be sent. It may be sent only for this iteration, and this brief."""
 
     iteration: int
-    terms: dict[str, Any]
+    brief: dict[str, Any]
+    """The plan and the terms that it was made under."""
     update: Update
 
 

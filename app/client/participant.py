@@ -92,13 +92,14 @@ class Participant(Attendee):
         terms = dict(assignment.terms)
         if protocol:
             terms[protocol.name] = {}
+        brief = {"plan": assignment.plan, "terms": terms}
         with ignoring("late", "unselected", "finished"):
-            if not (memory.finished and memory.finished[:2] == (assignment.iteration, terms)):
+            if not (memory.finished and memory.finished[:2] == (assignment.iteration, brief)):
                 memory.finished = None  # so that two updates are never held at once
                 update = yield from self._update(assignment, protocol, stages)
                 if update is None:
                     return
-                memory.finished = Finished(assignment.iteration, terms, update)
+                memory.finished = Finished(assignment.iteration, brief, update)
                 memory.save()
             try:
                 yield from _delivery(memory.finished.update, assignment, protocol)

@@ -22,7 +22,7 @@ _ABOUT = "about"
 
 class _Unsent(BaseModel):
     iteration: int
-    terms: dict[str, Any]
+    brief: dict[str, Any]
     weight: float
     metrics: dict[str, Metric]
 
@@ -64,8 +64,8 @@ class StoredMemory(Memory):
         arrays = {f"parts/{part}/{name}": held[name] for part, held in self.parts.items() for name in held}
         unsent = None
         if self.finished:
-            iteration, terms, update = self.finished
-            unsent = _Unsent(iteration=iteration, terms=terms, weight=update.weight, metrics=update.metrics)
+            iteration, brief, update = self.finished
+            unsent = _Unsent(iteration=iteration, brief=brief, weight=update.weight, metrics=update.metrics)
             arrays |= {f"update/{name}": array for name, array in update.model.items()}
         about = _About(
             job=self.job, parts={part: list(held) for part, held in self.parts.items()}, update=unsent
@@ -84,5 +84,5 @@ class StoredMemory(Memory):
                 name.removeprefix("update/"): arrays[name] for name in arrays if name.startswith("update/")
             }
             self.finished = Finished(
-                unsent.iteration, unsent.terms, Update(model, unsent.weight, unsent.metrics)
+                unsent.iteration, unsent.brief, Update(model, unsent.weight, unsent.metrics)
             )

@@ -50,7 +50,7 @@ class Reported(Event):
 
 @dataclass(frozen=True)
 class Refused(Event):
-    """A client's request was turned down, and changed nothing."""
+    """A client's request was turned down. If it loses its place for that, `Missed` follows."""
 
     client: str
     kernel: str
@@ -84,7 +84,7 @@ class Left(Event):
 
 @dataclass(frozen=True)
 class AttemptFailed(Event):
-    """An attempt at an iteration has ended with no commit."""
+    """An attempt at an iteration has ended with no commit, or a write has failed and will be retried."""
 
     iteration: int
     attempt: int

@@ -35,7 +35,7 @@ class Announcer:
         self.host_loop: asyncio.AbstractEventLoop | None = None
         """The event loop on which async observers run, if the job has one."""
         self._feeds = [_Feed(observer, max_bytes, simulated, self._finish) for observer in observers]
-        self._in_step = [feed for feed in self._feeds if feed.in_step]
+        self._waited_for = [feed for feed in self._feeds if feed.in_step or feed.misses_nothing]
 
     @contextmanager
     def opened(self, job: Watched) -> Iterator[None]:
@@ -55,7 +55,7 @@ class Announcer:
 
     def catch_up(self) -> None:
         """Lets the observers that are `in_step` hear what has happened. Call it without the job's lock."""
-        for feed in self._in_step:
+        for feed in self._waited_for:
             if feed.queue:
                 feed.catch_up()
 
@@ -102,6 +102,7 @@ class _Feed:
         self._finish = finish
         self.wants = self._hooks.wants
         self.in_step = self._hooks.in_step
+        self.misses_nothing = self._hooks.misses_nothing
         self.queue: deque[tuple[Event, int]] = deque()
         self._has_thread = not (simulated and self.in_step)
         self._thread: threading.Thread | None = None
@@ -124,7 +125,7 @@ class _Feed:
         with self._changed:
             self._max_bytes = max(self._max_bytes, _MIN_COMMITS * size)
             is_full = self._bytes + size > self._max_bytes
-            if is_full and not (self._hooks.misses_nothing or isinstance(event, Finished)):
+            if is_full and not (self.misses_nothing or isinstance(event, Finished)):
                 self._missed += 1
                 if self._missed == 1:
                     logger.error("the observer %s is too far behind, and misses events", self._name)
@@ -146,9 +147,9 @@ class _Feed:
                     self._delivering.release()
             return
         with self._changed:
-            if not self._lagging:
+            if self.in_step and not self._lagging:
                 self._lagging = not self._changed.wait_for(lambda: not self.queue, _GRACE)
-            if self._hooks.misses_nothing and self._thread is not threading.current_thread():
+            if self.misses_nothing and self._thread is not threading.current_thread():
                 self._changed.wait_for(lambda: self._bytes <= self._max_bytes)
 
     def wait(self) -> None:
@@ -160,7 +161,7 @@ class _Feed:
             while self.queue and self._has_thread:
                 if self._has_heard_more():
                     continue
-                if not self._hooks.misses_nothing:
+                if not self.misses_nothing:
                     break
                 logger.warning("still waiting for %s, which has %d events to go", self._name, len(self.queue))
 

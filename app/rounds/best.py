@@ -1,12 +1,14 @@
 """Keeps the commit that scores best on `job.best.metric`."""
 
 import logging
+import math
 
 from pydantic import BaseModel
 
 from ...config.settings import BestSettings
 from ..errors import StateError, TensorError, suggest
 from ..state.store import StateStore
+from ..tensors.model import Model
 from ..tensors.wire import encode, metadata_in
 from .evaluations import Scores, Source
 
@@ -15,6 +17,7 @@ logger = logging.getLogger("kernelyard")
 BEST = "best.safetensors"
 _KEY = "kernelyard.best"
 _COMMITS_BEFORE_A_WARNING = 2
+_RETRY = 10.0
 
 
 class Best(BaseModel, frozen=True):
@@ -36,10 +39,12 @@ class BestKeeper:
         self._names: set[str] | None = set()
         """The metrics that have been seen, until the wanted one is or a warning is given."""
         self._first = latest
-        self.best = self._stored(latest)
+        self._unstored: Model | None = None
+        self._retry_at = -math.inf
+        self.best = self.stored = self._read(latest)
 
     def consider(self, scores: Scores) -> str | None:
-        """Keeps the commit if it is the best so far. Returns a reason to stop, once patience has run out."""
+        """Notes the commit if it is the best so far. Returns a reason to stop, once patience has run out."""
         settings = self._settings
         value = scores.metrics.get(settings.metric)
         if not isinstance(value, int | float):
@@ -56,20 +61,32 @@ class BestKeeper:
             return f"{settings.metric} has not improved since iteration {best.iteration}"
         return None
 
+    def store(self, now: float) -> None:
+        """Writes the best commit if it is new. If that fails, it is held in memory and tried again."""
+        if self.best is None or self._unstored is None or now < self._retry_at:
+            return
+        try:
+            self._store.put(BEST, encode(self._unstored, {_KEY: self.best.model_dump_json()}))
+        except StateError as error:
+            logger.error("the best commit, %d, is not stored yet: %s", self.best.iteration, error)
+            self._retry_at = now + _RETRY
+        else:
+            self._unstored = None
+            self.stored = self.best
+
     def _keep(self, scores: Scores, value: float) -> None:
         settings = self._settings
         commit = scores.commit
-        best = Best(
+        self.best = Best(
             iteration=commit.iteration,
             metric=settings.metric,
             mode=settings.mode,
             value=value,
             source=scores.source,
         )
-        self._store.put(BEST, encode(commit.model, {_KEY: best.model_dump_json()}))
-        self.best = best
+        self._unstored = commit.model
 
-    def _stored(self, latest: int) -> Best | None:
+    def _read(self, latest: int) -> Best | None:
         """One that was chosen by other settings, or in a job that has started afresh, doesn't count."""
         data = self._store.get(BEST) if latest else None
         if data is None:

@@ -1,13 +1,14 @@
 """Does for a job all that is slow: the user's hooks, the optimizer's step and the writes."""
 
 import logging
+import math
 import threading
 import time
 import typing
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ...config.settings import Settings
 from ..cost.ledger import Ledger
@@ -19,6 +20,7 @@ from ..messages.identity import Identity
 from ..messages.metrics import forget_warnings
 from ..state.archive import EVALUATIONS, Archive
 from ..state.store import StateStore
+from ..state.unchanged import refuse_other_settings
 from ..tensors.model import Model
 from ..tensors.source import Published
 from ..tensors.spec import FLOATS, role_of
@@ -67,7 +69,7 @@ class Coordinator:
     Whoever changes the `job` holds `lock`. The coordinator holds it only for moments, so that requests
     are answered while it works. If the job is `simulated`, it waits for the observers that are `in_step`.
     A simulation also `holds_its_clients`, and all that they know. `enrolment` gives those who
-    hold credentials, and is asked often.
+    hold credentials, and is asked often. With `describe`, it refuses a job that ended under other settings.
     """
 
     job: Job
@@ -90,6 +92,7 @@ class Coordinator:
         more_observers: Sequence[Observe] = (),
         companions: Sequence[Companion] = (),
         enrolment: Callable[[], Collection[Identity]] = tuple,
+        describe: Callable[[], dict[str, Any]] | None = None,
         simulated: bool = False,
         holds_its_clients: bool = False,
     ) -> None:
@@ -110,9 +113,12 @@ class Coordinator:
         self._companions = companions
         self._enrolment = enrolment
         self._enrolled: Collection[Identity] = ()
+        self._describe = describe
         self._simulated = simulated
         self._recalls = algorithms.protocol.recalls_in_a_simulation or not holds_its_clients
         self._unstored: _Unstored | None = None
+        self._remembering: Round | None = None
+        self._stop_wanted: tuple[str, bool] | None = None
         self._best: BestKeeper | None = None
         self._counted: dict[str, int] = {}
         self._working = threading.RLock()
@@ -127,11 +133,15 @@ class Coordinator:
             for table in self.tables.values():
                 stack.enter_context(table)
             self.job = job = self._open_job()
+            if self._describe and job.state == "finished":
+                refuse_other_settings(self.store, self._describe()["settings"], bool(job.stopped))
             self._check_enrolment()
             stack.callback(self._judge_for_the_last_time)
             watched = Watched(self.settings, self.store, self.ledger, job.status, self._simulated)
             stack.enter_context(self.announcer.opened(watched))
             job.emit(Started(job.commit))
+            if not self._simulated and (reason := self._archive.paused()):
+                job.trouble.pause(reason)
             self.announcer.catch_up()
             self._resources = stack.pop_all()
         return self
@@ -144,30 +154,49 @@ class Coordinator:
         """Does all that is due. Any thread may call it, and waits for work that is already under way."""
         with self._working:
             self._check_enrolment()
-            while self._settle() or self._judge() or self._draw():
+            while self._settle() or self._judge() or self._stop_at_last() or self._draw():
                 self.announcer.catch_up()
             self.announcer.catch_up()
 
     def stop(self, reason: str, for_patience: bool = False) -> None:
-        """Ends the job at its last commit. That outlasts a restart."""
+        """Ends the job at its last commit. That outlasts a restart.
+
+        A round that has had a line remembered can't be tried again, so it is first let finish.
+        """
         with self._working:
             job = self.job
+            self._stop_wanted = None
             if job.state == "finished":
+                return
+            if self._remembering and not job.trouble.paused:
+                self._stop_wanted = reason, for_patience
                 return
             self._archive.note_stop(reason, for_patience)
             plan = job.last_plan or plan_for(job.commit.iteration, self._planner, job.stages.plan())
             with self.lock:
                 job.last_plan = plan
                 job.stop(reason)
-                self._unstored = None
+                self._unstored = self._remembering = None
                 self.aggregator.accumulator.clear()
 
     def restart(self) -> None:
-        """Undoes `stop`."""
+        """Undoes `stop` and `keep_paused`."""
         with self._working:
+            self._stop_wanted = None
+            self._archive.note_pause(None)
             if self.job.stopped:
                 self._archive.forget_stop()
                 self.job.stopped = None
+
+    def keep_paused(self, reason: str) -> None:
+        """Has a served job open paused, until `restart`."""
+        self._archive.note_pause(reason)
+
+    def _stop_at_last(self) -> bool:
+        if self._stop_wanted is None or self._remembering:
+            return False
+        self.stop(*self._stop_wanted)
+        return True
 
     def _open_job(self) -> Job:
         aggregator = self.aggregator
@@ -243,6 +272,7 @@ class Coordinator:
         try:
             match outcome:
                 case Remember(line):
+                    self._remembering = round
                     self._remember(line)
                 case NewModel(aggregate):
                     self._unstored = self._unstored or self._work_out(round, aggregate)
@@ -271,17 +301,21 @@ class Coordinator:
             self._archive.note(EVALUATIONS, evaluations.unrecorded.popleft())
         while evaluations.unjudged:
             scores = evaluations.unjudged.popleft()
-            try:
-                if self._best and (reason := self._best.consider(scores)):
+            if self._best and (reason := self._best.consider(scores)):
+                try:
                     self.stop(reason, for_patience=True)
-            except StateError as error:
-                logger.error("iteration %d is not judged for job.best: %s", scores.commit.iteration, error)
-            self.job.best = self._best.best if self._best else None
+                except StateError as error:  # the next commit that is no better asks again
+                    logger.error("%s", error)
+        if self._best:
+            self._best.store(self.clock())
+            self.job.best = self._best.stored
         return has_work
 
     def _judge_for_the_last_time(self) -> None:
         self.job.evaluations.flush(complete=self.job.state == "finished")
         self._judge()
+        if self._best:
+            self._best.store(math.inf)
 
     def _remember(self, line: object) -> None:
         if self.job.protocol.journal is None:
@@ -292,7 +326,7 @@ class Coordinator:
 
     def _fail(self, round: Round, reason: str) -> None:
         with self.lock:
-            self._unstored = None
+            self._unstored = self._remembering = None
             self.aggregator.accumulator.clear()
             self.job.failed(round, reason)
 
@@ -310,7 +344,7 @@ class Coordinator:
         standing = self._store(version, record, round.context, stages)
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
         with self.lock:
-            self._unstored = None
+            self._unstored = self._remembering = None
             self.aggregator.adopt(version)
             if stages.steps:
                 self._counted |= dict.fromkeys(record.clients, record.iteration)

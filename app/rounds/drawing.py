@@ -63,6 +63,13 @@ class Drawing:
         if round.collecting and (round.barred or self._settings.rounds.clients == "all"):
             round.resize(*self.size(round))
 
+    def missing(self, round: Round | None) -> set[str]:
+        """Returns the enrolled clients who have no place, if there is one for each of them."""
+        if round is None:
+            return set(self.enrolled) if self.size()[0] >= len(self.enrolled) else set()
+        wanted = self.enrolled - round.barred
+        return wanted - round.selected.keys() if round.places >= len(wanted) else set()
+
     def may_have_a_place(self, client: str, round: Round) -> bool:
         if client in round.selected or client in round.barred:
             return False

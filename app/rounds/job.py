@@ -211,6 +211,9 @@ class Job:
             self.news += 1
             if client in round.missed:
                 self.emit(events.Missed(client, round.iteration, reason))
+        elif round is None and self.protocol.holds_place(client):
+            self.protocol.release(client)
+            self.emit(events.Missed(client, self.commit.iteration + 1, reason))
         if was_awaited or client in self.presence.records:
             self.presence.record_of(client).last_error = reason
         self.presence.forget(client, reason)
@@ -222,7 +225,23 @@ class Job:
             round.missed[client] = reason
             self.emit(events.Missed(client, round.iteration, reason))
         round.barred.add(client)
+        round.dropped.add(client)
+        if record := self.presence.records.get(client):
+            record.note(f"iteration {round.iteration} goes on without {client}: {reason}")
         self.drawing.resize(round)
+
+    def turn_away(self, client: str, iteration: int, reason: str) -> None:
+        """Says that an update is left out, if nothing else will, as it was asked for before a restart."""
+        is_new = client not in self.presence.records
+        record = self.presence.record_of(client)
+        if is_new:
+            self.presence.forget(client, "it has not checked in")
+        was_counted = iteration == self.commit.iteration and client in self.commit.record.clients
+        if not (record.was_selected or was_counted):
+            record.was_selected = True
+            record.last_error = f"its update is for no place that this run of the server gave it: {reason}"
+            record.note(f"iteration {iteration} goes on without {client}: {record.last_error}")
+            self.emit(events.Missed(client, iteration, record.last_error))
 
     def hang_up(self, client: str) -> None:
         """A client that hung up while it waited is not drawn until it is back. One with a place keeps it."""
@@ -234,6 +253,8 @@ class Job:
         if self.trouble.paused and self.round:
             self.round.start_clock(now)
         self.trouble.resume(now)
+        if self.state != "finished":
+            self._last_evaluated = math.inf
         self.news += 1
 
     def tick(self) -> bool:
@@ -246,6 +267,9 @@ class Job:
             self.evaluations.flush(complete=True)
         if round is None or self.due or self.trouble.paused:
             return False
+        if round.dropped and round.readmit(now):
+            round.resize(*self.drawing.size(round))
+            self.news += 1
         for client, reason in round.overdue(now).items():
             self.dismiss(client, reason)
         try:
@@ -255,6 +279,8 @@ class Job:
         if isinstance(outcome, Waiting):
             self.news += outcome.news
             return False
+        if isinstance(outcome, NewModel) and self.drawing.enrolled and not round.is_full:
+            self._name_the_absent(round)
         self.due = Due(round, outcome)
         self.chores += 1
         if not isinstance(outcome, Remember):
@@ -287,7 +313,9 @@ class Job:
             return
         newcomers = round.select(chosen, self.clock())
         for client in newcomers:
-            self.presence.record_of(client).become("selected")
+            record = self.presence.record_of(client)
+            record.become("selected")
+            record.was_selected = True
             self.emit(events.Selected(client, round.iteration))
         if not self.drawing.will_ask_again(newcomers):
             self.news += 1
@@ -329,9 +357,17 @@ class Job:
         self.news += 1
         self.emit(events.Finished(self.commit.iteration, reason))
 
+    def _name_the_absent(self, round: Round) -> None:
+        absent = self.drawing.missing(round).difference(round.missed, self.presence.clients())
+        for client in sorted(absent):
+            round.missed[client] = "it is enrolled, and did not connect in time"
+            self.emit(events.Missed(client, round.iteration, round.missed[client]))
+
     def _close(self, round: Round, left_out: Mapping[str, str]) -> None:
         for client, reason in left_out.items():
-            absentee = self.presence.record_of(client)
+            absentee = self.presence.records.get(client)
+            if absentee is None:
+                continue
             absentee.note(f"iteration {round.iteration} has ended without the update of {client}: {reason}")
             if client not in round.missed:
                 absentee.last_error = reason

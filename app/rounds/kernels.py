@@ -153,7 +153,12 @@ class UpdateModelKernel(RoundKernel):
     costs_the_place = True
 
     def admit(self, job: Job, client: str, request: UpdateModel) -> None:
-        job.round_for(client).admit(client, request.iteration, job.clock())
+        try:
+            job.round_for(client).admit(client, request.iteration, job.clock())
+        except Refusal as refusal:
+            if refusal.code in ("late", "unselected"):
+                job.turn_away(client, request.iteration, refusal.message)
+            raise
         _check_weight(job, request.weight)
 
     def handle(self, job: Job, client: str, request: UpdateModel) -> Accepted:

@@ -16,7 +16,7 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Remember:
-    """The round goes on once this line is in the protocol's journal, and fails if it can't be stored."""
+    """The round goes on once this line is in the protocol's journal. A write that fails is tried again."""
 
     line: Any
 

@@ -47,6 +47,7 @@ class Client:
     process: str = ""
     earlier_process: str = ""
     twinned: bool = False
+    was_selected: bool = False
 
     def become(self, state: State) -> None:
         if self.timeline is not None and (state != self.state or not self.timeline):

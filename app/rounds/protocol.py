@@ -35,6 +35,9 @@ class Protocol(Algorithm):
         """Whether a client keeps its place from one round to the next."""
         return False
 
+    def release(self, client: str) -> None:
+        """Takes away a place that a client holds, between two rounds."""
+
     def quorum(self, usual: int) -> int:
         """Returns the fewest updates that it commits, given the quorum that the settings ask for."""
         return usual

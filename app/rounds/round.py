@@ -65,6 +65,8 @@ class Round:
         """Those who have lost their place, with the reason."""
         self.barred: set[str] = set()
         """Those who may not have a place again."""
+        self.dropped: set[str] = set()
+        """Those of the barred whom an admin has dropped."""
         self.reports = WeightedMetrics()
         self.deadline: float | None = None
         self._clients = opening.clients
@@ -137,6 +139,15 @@ class Round:
         if client not in self._ever_dropped:
             self._ever_dropped.add(client)
             self._free_since = now
+
+    def readmit(self, now: float) -> bool:
+        """Lets the dropped come back if there has long been no quorum without them. True if it did."""
+        is_stuck = self.collecting and len(self.selected) < self.quorum
+        if not (is_stuck and now >= self._free_since + self.settings.silence):
+            return False
+        self.barred -= self.dropped
+        self.dropped.clear()
+        return True
 
     def assign(self, client: str, now: float) -> None:
         """Notes that a client is being told to train."""

@@ -38,8 +38,13 @@ class Steering:
         return {client: list(record.timeline or ()) for client, record in records}
 
     def pause(self, by: str, reason: str | None = None) -> None:
-        """Lets nothing start or commit. Updates that are under way still count."""
+        """Lets nothing start or commit. Updates that are under way still count.
+
+        An admin's pause outlasts a restart. A host, which gives its own `reason`, decides anew at each start.
+        """
         job = self._coordinator.job
+        if reason is None:
+            self._coordinator.keep_paused(f"paused by {by}")
         with self._coordinator.lock:
             job.emit(Steered(by, "pause"))
             job.trouble.pause(reason or f"paused by {by}")
@@ -79,12 +84,7 @@ class Steering:
         round = job.round
         if job.state == "finished" or job.due:
             return []
-        wants_everyone = (round.places if round else job.drawing.size()[0]) >= len(job.drawing.enrolled)
-        missing = (
-            set(job.drawing.enrolled) if wants_everyone and (round is None or round.free_places) else set()
-        )
-        if round:
-            missing -= round.selected.keys() | round.barred
+        missing = job.drawing.missing(round) if round is None or round.free_places else set()
         return sorted(missing.union(round.awaited if round else ()))
 
     def _about(self, record: Client) -> dict[str, Any]:

@@ -15,11 +15,17 @@ logger = logging.getLogger("kernelyard")
 
 
 class HeldOutEvaluation(Observer):
-    """A task whose first evaluation fails, as when its data is only at the sites, is not asked again."""
+    """A task whose first evaluation fails, as when its data is only at the sites, is not asked again.
+
+    If it `picks_the_best`, it skips no commit: the job waits if it is far behind, and before it closes.
+    """
 
     events = (Started, Committed)
 
-    def __init__(self, task: Task, report: Callable[[Commit, Mapping[str, Metric]], None]) -> None:
+    def __init__(
+        self, task: Task, report: Callable[[Commit, Mapping[str, Metric]], None], picks_the_best: bool
+    ) -> None:
+        self.misses_nothing = picks_the_best
         self._task = task
         self._report = report
         self._has_worked = False

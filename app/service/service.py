@@ -60,6 +60,7 @@ class Service:
         task: Callable[[], Task],
         coordinators: Callable[..., Coordinator],
         dispatchers: Callable[[Coordinator], Dispatcher],
+        describe: Callable[[], dict[str, Any]],
         authenticator: Authenticator,
         tokens: Tokens,
         metrics: Metrics,
@@ -70,10 +71,15 @@ class Service:
         buffers = globs(buffers) + globs(own_task.buffers if own_task else ())
         observers = [metrics, *observers]
         if own_task and type(own_task).evaluate is not Task.evaluate:
-            observers.append(HeldOutEvaluation(own_task, self._take_held_out))
+            observers.append(HeldOutEvaluation(own_task, self._take_held_out, settings.job.best is not None))
         model = first_model() if model is None else model
         coordinator = coordinators(
-            model, store, buffers=buffers, more_observers=observers, enrolment=tokens.current
+            model,
+            store,
+            buffers=buffers,
+            more_observers=observers,
+            enrolment=tokens.current,
+            describe=describe,
         )
         self.tokens = tokens
         self.tables = coordinator.tables
@@ -132,7 +138,7 @@ class Service:
         self._engine.steer(lambda steering: steering.stop(_HOST))
 
     def drop(self, client: str) -> None:
-        """Takes a client's place in the open iteration. Raises a `Refusal` if it is not awaited."""
+        """Has the open iteration go on without a client. Raises a `Refusal` if it is not awaited."""
         self._engine.steer(lambda steering: steering.drop(_HOST, client))
 
     def _take_held_out(self, commit: Commit, metrics: Mapping[str, Metric]) -> None:

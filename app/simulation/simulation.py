@@ -23,7 +23,6 @@ from .executors.executor import Blueprint, Executor
 from .local import LocalClients
 from .memories import Memories
 from .population import Population
-from .unchanged import refuse_other_settings
 
 OnProgress = Callable[[int, dict[str, Metric]], object]
 
@@ -105,12 +104,11 @@ class Simulation:
             companions=[memories],
             simulated=True,
             holds_its_clients=True,
+            describe=self._describe,
         )
         with coordinator, self._executor.opened(self._blueprints, task):
             job = coordinator.job
             start = job.commit.iteration
-            if job.state == "finished":
-                refuse_other_settings(store, self._describe()["settings"])
             clients = LocalClients(self._dispatchers(coordinator), clock, self._executor)
             population = Population(job, task, clients, memories, *self._attendees)
             task.tables = job.tables

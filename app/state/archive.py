@@ -17,6 +17,7 @@ logger = logging.getLogger("kernelyard")
 HISTORY = "history"
 EVALUATIONS = "evaluations"
 _STOPPED = "stopped.json"
+_PAUSED = "paused.json"
 
 
 class Archive:
@@ -95,6 +96,21 @@ class Archive:
 
     def forget_stop(self) -> None:
         self._store.delete(_STOPPED)
+
+    def paused(self) -> str | None:
+        """Returns the reason of a pause that was to outlast a restart."""
+        pause = json.loads(self._store.get(_PAUSED) or b"{}")
+        return pause["reason"] if pause.get("job") == self.job else None
+
+    def note_pause(self, reason: str | None) -> None:
+        """A failure is only logged, so that a job can be steered while its disk is full."""
+        try:
+            if reason:
+                self._store.put(_PAUSED, [json.dumps({"job": self.job, "reason": reason}).encode()])
+            else:
+                self._store.delete(_PAUSED)
+        except StateError as error:
+            logger.error("a restart would undo this pause or resume: %s", error)
 
     def _another_job(self, reason: str) -> StateError:
         return StateError(f"{self._store} holds another job, as {reason}. Choose another job.state_dir")

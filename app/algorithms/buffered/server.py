@@ -44,6 +44,9 @@ class Buffered(Protocol):
     def holds_place(self, client: str) -> bool:
         return client in self._flights
 
+    def release(self, client: str) -> None:
+        del self._flights[client]
+
     def quorum(self, usual: int) -> int:
         return min(usual, self.options.size)
 

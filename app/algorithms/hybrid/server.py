@@ -23,13 +23,14 @@ class Hybrid(Protocol):
 
 
 class HybridRound(Round):
-    """Once the clients are done, it waits for the worker. Any deadline then starts again."""
+    """Once the clients are done, it waits for the worker. Any deadline starts again when one has pulled."""
 
     def __init__(self, opening: Opening) -> None:
         super().__init__(opening)
         self.name = uuid.uuid4().hex
         self.unrefined: Published | None = None
         self.refined: Model | None = None
+        self.was_pulled = False
 
     @property
     def collecting(self) -> bool:
@@ -43,6 +44,11 @@ class HybridRound(Round):
         return (
             Failed("no worker pushed its weights by the deadline") if self.is_past_deadline(now) else WAITING
         )
+
+    def start_clock(self, now: float) -> None:
+        super().start_clock(now)
+        if not (self.collecting or self.was_pulled):
+            self.deadline = None
 
     def waits_for(self) -> str:
         return super().waits_for() if self.collecting else "no worker has pushed its weights yet"
@@ -74,6 +80,9 @@ class PullWeightsKernel(RoundKernel):
         round = _awaiting_worker(job)
         if round is None or job.state != "running":
             return Aggregate(**assignment_to(None, job))
+        if not round.was_pulled:
+            round.was_pulled = True
+            round.start_clock(job.clock())
         fields = assignment_to(round, job) | {"heartbeat": None}  # a worker holds no place
         return Aggregate(**fields, attempt=round.name, tensors=round.unrefined)
 

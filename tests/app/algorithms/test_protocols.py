@@ -24,7 +24,7 @@ def test_the_workers_weights_take_the_place_of_the_aggregate(ky_federation):
 
 @hybrid
 def test_nothing_commits_without_the_worker(ky_federation):
-    with pytest.raises(ky.KernelyardError, match="no worker pushed"):
+    with pytest.raises(ky.KernelyardError, match="no worker has pushed"):
         ky_federation(model(0)).iterate(CLIENTS)
 
 
@@ -36,6 +36,7 @@ def test_the_worker_waits_its_turn_and_the_clients_then_are_late(ky_federation):
     federation.call("a", UpdateModel(iteration=1, tensors=model(4)))
     assert federation.call("w", PullWeights(), "worker").pending
     federation.wait(60)
+    federation.wait(3600)  # a worker that has yet to come spends no attempts
     aggregate = federation.call("w", PullWeights(), "worker")
     assert aggregate.tensors["w"] == 4
     for client, request, code in [
@@ -71,3 +72,14 @@ def test_digits_learns_under_each_protocol(build, tmp_path, sections):
         build(job={"iterations": 25}, **sections).simulation().run(state_dir=tmp_path).metrics["accuracy"]
         > 0.85
     )
+
+
+@hybrid
+def test_a_worker_that_has_taken_the_aggregate_has_until_the_deadline(ky_federation):
+    federation = ky_federation(model(0))
+    for client in "ab":
+        federation.call(client, StartJob())
+        federation.call(client, UpdateModel(iteration=1, tensors=model(4)))
+    federation.call("w", PullWeights(), "worker")
+    federation.wait(60)
+    assert "no worker pushed its weights by the deadline" in federation.job.trouble.paused

@@ -255,3 +255,14 @@ def test_signatures_from_an_earlier_attempt_are_refused(secure, known, monkeypat
 
     with secure(5) as federation, pytest.raises(ky.KernelyardError, match="another list of survivors"):
         drive(federation, known(), lie=replay)
+
+
+def test_a_stop_lets_an_iteration_finish_whose_survivors_are_listed(secure):
+    def stop(client, request, reply):
+        if request.kernel == "push_list_signature":
+            federation.coordinator.stop("stopped")
+        return reply
+
+    with secure(4) as federation:
+        drive(federation, cohort(4), lie=stop)
+        assert (federation.job.state, federation.job.commit.iteration) == ("finished", 1)

@@ -120,8 +120,8 @@ def test_a_request_from_openssl_is_signed_as_a_client_only_and_a_weak_key_is_ref
         (["--url", "http://127.0.0.1:1"], "should start with https://"),
         (["--url", "127.0.0.1:1"], "should be an address"),
         (["--url", "https://*.example"], "neither a host's name"),
-        (["--set", "server.host=0.0.0.0"], "--url or server.url"),
-        (["--set", "server.port=0"], "--url or server.url"),
+        (["--set", "server.host=0.0.0.0"], "--url or server.public_url"),
+        (["--set", "server.port=0"], "--url or server.public_url"),
         (["--set", "server.enrolment=null", "--set", "state=memory"], "server.enrolment: is required"),
         (["--set", "server.tls.client_ca=ca.pem"], "not both"),
         (["x/y", "--set", "protocol=secure", "--set", "rounds.clients=3"], "gets no identity key"),
@@ -157,7 +157,9 @@ def test_an_admin_gets_no_identity_key_and_no_state(cli):
 def test_the_servers_certificate_names_every_host_that_a_site_was_given(cli, serving):
     cli("enrol", "job.yaml", "a")
     assert "Restart `serve`" in cli("enrol", "job.yaml", "b", "--url", "https://bücher.example")
-    assert "Restart" not in cli("enrol", "job.yaml", "c", "--set", "server.url=https://bücher.example:9")
+    assert "Restart" not in cli(
+        "enrol", "job.yaml", "c", "--set", "server.public_url=https://bücher.example:9"
+    )
     certificate = x509.load_pem_x509_certificate(Path("federation/authority/server.pem").read_bytes())
     hosts = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     assert [str(host.value) for host in hosts] == ["127.0.0.1", "xn--bcher-kva.example"]

@@ -1,9 +1,13 @@
+import shutil
+import time
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
 import kernelyard as ky
 from kernelyard.app.messages.requests import PushMetrics
+from kernelyard.app.rounds.steering import Steering
 from kernelyard.app.testing import Federation
 
 MODEL = {"w": np.zeros(1)}
@@ -84,3 +88,58 @@ def test_a_folder_that_never_got_past_iteration_0_starts_afresh(counting, tmp_pa
     with Federation(counting(), {"mistaken": np.zeros(3)}, tmp_path):
         pass
     assert load_file(counting(iterations=2).simulation().run().model)["w"] == 2
+
+
+def test_serve_refuses_a_finished_folder_under_other_settings_too(counting, served, tmp_path):
+    counting(iterations=2).simulation().run()
+    job = {"state_dir": tmp_path, "iterations": 2}
+    with pytest.raises(ky.KernelyardError, match=r"aggregation.*median"):
+        served(MODEL, job=job, rounds={"clients": 1}, aggregation="median")
+
+
+def scored(federation, *losses):
+    """Runs an iteration in which two clients evaluate the last commit, a moment apart."""
+    for client, loss in zip("ab", losses, strict=True):
+        federation.call(
+            client, PushMetrics(iteration=federation.job.commit.iteration, metrics={"loss": loss})
+        )
+        federation.wait(1)
+    if federation.job.state == "running":
+        federation.iterate({"a": lambda model, plan: ky.Update({"w": model["w"] + 1})})
+
+
+def test_after_a_stop_and_a_resume_every_client_still_counts(counting):
+    with Federation(counting(best={"metric": "loss"}), MODEL) as federation:
+        Steering(federation.coordinator).stop("root")
+        scored(federation, 9, 9)
+        Steering(federation.coordinator).resume("root")
+        federation.wait(61)
+        federation.iterate({"a": ky.Update(MODEL)})
+        scored(federation, 0, 8)
+        scored(federation, 3, 3)
+        assert federation.job.best.value == 3
+
+
+def test_a_best_commit_that_cant_be_written_is_kept_until_it_can(counting, tmp_path):
+    with Federation(counting(best={"metric": "loss"}), MODEL, tmp_path) as federation:
+        (tmp_path / "best.safetensors/in-the-way").mkdir(parents=True)
+        for loss in 9, 1, 5:
+            scored(federation, loss, loss)
+        assert federation.job.best is None
+        shutil.rmtree(tmp_path / "best.safetensors")
+        federation.wait(10)
+        assert load_file(tmp_path / "best.safetensors")["w"] == 1
+
+
+def test_a_service_that_closes_first_scores_the_commits_that_are_left(served, monkeypatch):
+    class Slow(Counting):
+        def evaluate(self, model):
+            time.sleep(0.2)
+            return super().evaluate(model)
+
+    monkeypatch.setattr("kernelyard.app.rounds.announcer._PATIENCE", 0.01)
+    job = {"iterations": 7, "best": {"metric": "loss"}}
+    service = served(None, {"task": Slow()}, job=job, rounds={"clients": 1}, server={"auth": "none"})
+    ky.Client(service.url, "a").run(lambda model, plan: Slow().train(model, plan, None))
+    service.close()
+    assert load_file(service.folder / "best.safetensors")["w"] == 7

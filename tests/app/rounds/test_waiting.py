@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import kernelyard as ky
+from kernelyard.app.client.turn import Turn
 from kernelyard.app.errors import StateError
+from kernelyard.app.messages.identity import Identity
 from kernelyard.app.messages.requests import Heartbeat, Leave, StartJob, UpdateModel
 from kernelyard.app.rounds.steering import Steering
+from kernelyard.app.simulation.local import LocalTransport
 from kernelyard.app.state.memory import MemoryStateStore
 from kernelyard.app.testing import Federation
 
@@ -155,6 +158,67 @@ def test_an_admin_can_end_the_wait_for_a_site_that_has_not_come(build, clients):
         report(federation, "b", 3)
         Steering(federation.coordinator).drop("root", "c")
         assert (federation.model["w"], list(federation.job.commit.record.missed)) == (2, ["c"])
+
+
+@pytest.mark.kernelyard(rounds={"clients": "all"})
+def test_an_enrolled_site_that_never_comes_is_named(ky_federation, caplog):
+    federation = ky_federation(w(0))
+    federation.job.enrol(dict.fromkeys("ab", True))
+    start(federation, "a")
+    report(federation, "a", 1)
+    federation.wait(60)
+    assert list(federation.job.commit.record.missed) == ["b"]
+    assert warnings(caplog) == "iteration 1 goes on without b: it is enrolled, and did not connect in time"
+
+
+@pytest.mark.kernelyard(rounds={"clients": 2, "quorum": 2})
+def test_a_dropped_client_comes_back_if_there_is_no_quorum_without_it(ky_federation):
+    federation = ky_federation(w(0))
+    start(federation, "ab")
+    report(federation, "a", 1)
+    Steering(federation.coordinator).drop("root", "b")
+    assignment = federation.call("b", StartJob())
+    assert (assignment.state, "an admin dropped it" in assignment.warnings[0]) == ("wait", True)
+    federation.wait(60)
+    assert start(federation, "b") == ["train"]
+
+
+@pytest.mark.kernelyard(rounds={"clients": 2}, protocol={"kind": "buffered", "size": 1})
+def test_a_place_that_is_held_across_rounds_can_be_given_up_between_them(ky_federation):
+    federation = ky_federation(w(0))
+    start(federation, "ab")
+    report(federation, "a", 1)
+    federation.call("b", Leave())
+    assert start(federation, "ac") == ["train"] * 2
+
+
+def test_work_that_a_restart_has_left_with_no_place_is_named_to_both_sides(build, tmp_path, caplog):
+    container = build(rounds={"clients": 1})
+    with Federation(container, w(0), tmp_path) as federation:
+        start(federation, "slow")
+    with Federation(container, w(0), tmp_path) as federation:
+        start(federation, "a")
+        report(federation, "a", 1)
+        with pytest.raises(ky.Refusal):
+            federation.call("slow", UpdateModel(iteration=1, tensors=w(5)))
+        assert "iteration 1 goes on without slow" in federation.call("slow", StartJob()).warnings[0]
+    assert "iteration 1 goes on without slow" in warnings(caplog)
+
+
+def test_an_update_made_under_another_plan_is_not_sent_again(build, tmp_path):
+    def train(model, plan):
+        return ky.Update(w(plan.lr))
+
+    participant = build().participant(train)
+    for lr in 100, 1:
+        container = build(rounds={"clients": 2, "quorum": 2}, job={"plan": {"lr": lr}})
+        with Federation(container, w(0), tmp_path) as federation:
+            transport = LocalTransport(federation.dispatcher, Identity("a"))
+            Turn(participant.turn(federation.call("a", StartJob())), transport).run()
+            if lr == 1:
+                start(federation, "b")
+                report(federation, "b", 1)
+    assert federation.model["w"] == 1
 
 
 class FullDisk(MemoryStateStore):

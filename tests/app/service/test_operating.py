@@ -160,3 +160,12 @@ def test_two_processes_with_one_token_are_both_warned_of(served, until, caplog):
         list(pool.map(lambda _: ky.Client(service.url, token=token).run(train), range(2)))
     until(lambda: "two processes are taking part as a" in caplog.text)
     assert any("process" in r.message for r in caplog.records if r.module == "session")
+
+
+def test_an_admins_pause_outlasts_a_restart(served, service, admin):
+    admin.post("pause")
+    for state in "paused", "running":
+        service.close()
+        service = served(w(0), job={"state_dir": service.folder})
+        assert service.status()["state"] == state
+        service.resume()

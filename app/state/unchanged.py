@@ -6,8 +6,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from ..errors import StateError
-from ..state.store import StateStore
-from ..state.summary import Summary
+from .store import StateStore
+from .summary import Summary
 
 _SHAPES_THE_RESULT = re.compile(
     r"(job\.(task|model|seed|plan)|protocol|rounds\.(clients|quorum|max_weight)|aggregation|optimizer|rules"
@@ -15,7 +15,7 @@ _SHAPES_THE_RESULT = re.compile(
 )
 
 
-def refuse_other_settings(store: StateStore, settings: dict[str, Any]) -> None:
+def refuse_other_settings(store: StateStore, settings: dict[str, Any], was_stopped: bool) -> None:
     """Raises a `StateError` that names each of these settings which differs from those of the stored job."""
     stored = Summary.read(store).settings
     if not stored:
@@ -28,9 +28,10 @@ def refuse_other_settings(store: StateStore, settings: dict[str, Any]) -> None:
         if before.get(key) != now.get(key)
     ]
     if changes:
+        or_go_on = "" if was_stopped else ", or raise job.iterations to go on under the new ones"
         raise StateError(
             f"{store} holds a job that has finished under other settings: {'; '.join(changes)}. "
-            "Choose another job.state_dir, or raise job.iterations to go on under the new ones"
+            f"Choose another job.state_dir{or_go_on}"
         )
 
 
