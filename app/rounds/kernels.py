@@ -24,7 +24,7 @@ from ..messages.requests import (
 from .job import Job
 from .round import Round
 
-_MAX_HEARTBEAT = 20.0
+_MAX_HEARTBEAT = 24.0
 
 
 class RoundKernel(Configurable, ABC):
@@ -77,7 +77,7 @@ def assignment_to(round: Round | None, job: Job) -> dict[str, Any]:
     last = job.commit.iteration
     if round:
         work = {"plan": round.plan, "terms": round.terms(), "packaged": round.stages.changes_downloads}
-        heartbeat = min(job.settings.rounds.silence / 3, _MAX_HEARTBEAT)
+        heartbeat = min(0.4 * job.settings.rounds.silence, _MAX_HEARTBEAT)  # one may be lost
         timing = {"seconds_left": round.seconds_left(job.clock()), "heartbeat": heartbeat}
         return {"state": "train", "iteration": round.iteration, **work, **timing, **common}
     if job.state == "finished":
@@ -95,7 +95,10 @@ class HeartbeatKernel(RoundKernel):
     def answer_at_once(self, job: Job, client: str, request: Heartbeat) -> Reply | None:
         round = job.round
         record = job.presence.records.get(client)
-        return Reply() if round and record and record.beats and client in round.selected else None
+        if not (round and record and client in round.selected and record.state != "selected"):
+            return None
+        record.beats = True
+        return Reply()
 
     def handle(self, job: Job, client: str, request: Heartbeat) -> Reply:
         round = job.round

@@ -18,7 +18,7 @@ logger = logging.getLogger("kernelyard")
 
 T = TypeVar("T")
 
-_TICK = 0.05  # the clock may be a host's, so it is looked at and not slept on
+_TICK = 0.2  # the clock may be a host's, so it is looked at and not slept on
 
 
 class Engine:

@@ -10,7 +10,8 @@ from bench_serving import free_port, wait_for
 from harness import Row, spawn
 
 CLIENTS = 1000
-SECONDS = 60
+SECONDS = 72
+"""Three of each client's heartbeats, whenever it began."""
 
 
 def train_for_ever(sites):
@@ -54,7 +55,7 @@ def share_of_a_core():
                 assert clients.poll() is None, "the clients have stopped"
             before = heartbeats_heard(url, admin)
             percent = psutil.Process(server.pid).cpu_percent(SECONDS)
-            assert heartbeats_heard(url, admin) - before >= 2 * CLIENTS, "the clients were silent"
+            assert heartbeats_heard(url, admin) - before >= 2.9 * CLIENTS, "the clients were silent"
             return percent
         finally:
             for process in processes:
