@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernelyard as ky
+from kernelyard.app.client.stored import StoredMemory
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -39,3 +40,28 @@ def test_a_stored_table_has_its_rows_state_and_receipts(stored):
         table.push(ids, np.zeros((3, 2)))
     with container.embedding_table("items") as table:
         assert table.pull(ids).ravel().tolist() == (-1.5 * pushed).tolist()
+
+
+@pytest.fixture
+def operated(root, tmp_path):
+    """A job that kept its best commit and was then paused and stopped, and a client's state folder."""
+    return shutil.copytree(root / "tests" / "stored" / "operated-1", tmp_path / "operated")
+
+
+def test_a_stored_job_has_its_best_commit_its_tokens_and_what_admins_did(operated, build):
+    job = {"state_dir": operated / "state", "best": {"metric": "loss"}}
+    with build(job=job, rounds={"clients": 2}).service({"w": np.zeros(1)}) as service:
+        status = service.status()
+        assert (status["iteration"], status["reason"], status["best"]["iteration"]) == (
+            3,
+            "stopped by ops",
+            1,
+        )
+        assert [(grant.client, grant.expiry[:4]) for grant in service.tokens.grants()] == [("a", "2126")]
+
+
+def test_a_clients_state_folder_has_what_it_remembered_and_its_update(operated):
+    with StoredMemory(operated / "site") as memory:
+        iteration, _, update = memory.finished
+        assert (memory.job, memory.part("task")["seen"].tolist()) == ("a-job", [0, 1, 2])
+        assert (iteration, update.model["w"], update.weight, update.metrics) == (4, 1, 2, {"loss": 0.5})
