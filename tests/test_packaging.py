@@ -28,6 +28,7 @@ cli.main()
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_beside_a_hosts_own_app_and_config(site, write, shell):
     for package in "app", "config", "containers":
         write(f"{package}/__init__.py", "raise SystemExit('the host package was imported')")
@@ -35,6 +36,7 @@ def test_the_wheel_runs_beside_a_hosts_own_app_and_config(site, write, shell):
     assert json.loads(done.stdout)["metrics"]["accuracy"] >= 0.95
 
 
+@pytest.mark.slow
 def test_an_install_with_bytecode_only_runs_a_job(site, shell):
     shell("python", "-m", "compileall", "-q", "-b", site)
     for source in site.rglob("*.py"):

@@ -138,6 +138,7 @@ def test_the_example_service_runs_without_numpy(root, shell):
     assert not any(name in done.stderr for name in ("numpy", "numba"))
 
 
+@pytest.mark.slow
 def test_a_users_mypy_sees_products_and_typos(root, tmp_path, write, shell):
     (tmp_path / "site/kernelyard").mkdir(parents=True)
     for part in "__init__.py", "__init__.pyi", "app", "containers", "config":

@@ -82,12 +82,14 @@ def test_a_mistake_names_the_plugin_and_the_cause(job, setting, message):
         ky.build_container(ky.load_settings(job, set=[setting]))
 
 
+@pytest.mark.slow
 def test_every_report_knows_the_plugin_and_none_shows_its_secret(job, shell):
     for command in ["list"], ["schema"], ["graph"], ["check"], ["check", "--resolved"]:
         output = shell("kernelyard", *command, job).stdout
         assert ("ticks" in output, "hunter2" in output) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_example_package_is_installed_and_chosen_in_yaml(root, tmp_path, shell, write):
     shutil.copytree(root / "docs/examples/midrange", tmp_path / "plugin")
     flags = "--no-deps", "--no-index", "--no-build-isolation", "--target", "site"

@@ -43,6 +43,7 @@ def transformer():
 
 
 @pytest.mark.parametrize("make", [resnet18, transformer])
+@pytest.mark.slow
 def test_a_served_iteration_is_the_weighted_mean_of_the_state_dicts_and_loads_strictly(served, make):
     (network, batch), examples = make(), {"a": 1, "b": 3}
     modules = {name: copy.deepcopy(network) for name in examples}
@@ -166,6 +167,7 @@ def test_training_that_would_give_a_wrong_result_is_refused(build, client, messa
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs dataset-fashion-mnist"
 )
+@pytest.mark.slow
 def test_the_fashion_example_learns(shell, root):
     files = [root / "docs/examples/fashion" / name for name in ("iid.yaml", "dirichlet.yaml")]
     changes = (

@@ -206,6 +206,7 @@ def test_a_large_cohort_gets_a_sparse_symmetric_graph():
     assert all(client in holders[peer] for client, group in holders.items() for peer in group)
 
 
+@pytest.mark.slow
 def test_digits_reaches_94_percent_with_dropouts(shell):
     flags = "--set", "protocol=secure", "--set", "simulation.dropout=0.2", "--json"
     assert json.loads(shell("kernelyard", "run", "digits", *flags).stdout)["metrics"]["accuracy"] >= 0.94

@@ -17,6 +17,7 @@ def digits(tmp_path_factory):
     return digits
 
 
+@pytest.mark.slow
 def test_compressed_digits_is_ten_times_smaller_and_within_a_point(digits):
     plain, packed = digits(), digits("compression=top_k")
     assert packed.metrics["accuracy"] > plain.metrics["accuracy"] - 0.01

@@ -158,6 +158,7 @@ def test_bash_completes(shell, typed, expected):
     assert shell("bash", "-c", script).stdout.split() == [expected]
 
 
+@pytest.mark.slow
 def test_the_starter_runs_and_passes_its_tests(shell, tmp_path):
     shell("kernelyard", "init", "new")
     assert "error 0.0" in shell("kernelyard", "run", "job.yaml", cwd=tmp_path / "new").stdout

@@ -101,10 +101,13 @@ def test_status_names_the_awaited_client_for_an_admin_only(stuck):
     assert "slow" not in own
 
 
-def test_drop_takes_a_clients_place_away(stuck):
+def test_drop_has_the_iteration_go_on_without_a_client(stuck):
     assert "nobody" in kernelyard("drop", *stuck.admin, "nobody", status=2).stderr
     assert "Dropped slow." in kernelyard("drop", *stuck.admin, "slow").stdout
-    assert "slow" not in stuck.status()["waiting_for"]
+    assert (stuck.status()["iteration"], stuck.status()["clients"]["slow"]["last_error"]) == (
+        1,
+        "an admin dropped it",
+    )
 
 
 def test_stop_gives_the_clients_the_last_commit(stuck, until):

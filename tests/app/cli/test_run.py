@@ -47,6 +47,7 @@ def test_digits_reaches_95_percent(run):
     assert load_file(result["model"])["output.weight"].shape == (64, 10)
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_bytes_in_a_folder_of_its_own(run, job):
     results = [run(job), run(job, "--set", "compute.threads=1"), run(job, "--set", "job.seed=1")]
     first, again, other = (Path(result["model"]).read_bytes() for result in results)
@@ -62,6 +63,7 @@ def test_people_see_the_wiring_the_result_and_the_costs(shell, job):
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_a_stopped_job_resumes_to_the_same_bytes(run, job, tmp_path, stop, status):
     command = ["kernelyard", "run", job, "--set", "job.state_dir=state", "--set", "job.plan.pause=0.05"]
     with subprocess.Popen(

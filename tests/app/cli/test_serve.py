@@ -13,6 +13,7 @@ import kernelyard as ky
 from kernelyard.app.testing import Federation
 
 
+@pytest.mark.slow
 def test_digits_is_trained_through_serve_and_join(write, shell, spawn, port, tmp_path):
     job = write("job.yaml", f"job: {{state_dir: state}}\nrounds: {{clients: 3}}\nserver: {{port: {port}}}")
     tokens = [shell("kernelyard", "token", "issue", job, "--client-id", str(n)).stdout for n in range(3)]
@@ -53,6 +54,7 @@ def trainer(name, seconds=0):
     return train
 
 
+@pytest.mark.slow
 def test_a_server_killed_at_random_ends_as_an_unbroken_one(write, spawn, port, tmp_path, until):
     save_file(model := {"w": np.zeros(200_000, "float32")}, tmp_path / "first.safetensors")
     job = write(

@@ -66,6 +66,7 @@ def python(shell):
     return python
 
 
+@pytest.mark.slow
 def test_a_rule_is_compiled_again_when_anything_that_it_reaches_changes(python, write):
     values = dict.fromkeys(
         ["constant", "closure", "helper", "default", "attribute", "array", "overload"], 1.0
@@ -107,6 +108,7 @@ def flip_a_bit(data):
         ("nbc", flip_a_bit),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_file_is_replaced(python, tmp_path, suffix, damage):
     python("-c", FINITE)
     [path] = tmp_path.rglob(f"*_add_weighted*.{suffix}")

@@ -127,6 +127,7 @@ def test_a_hosts_own_routes_can_be_measured(ky_container, listen, until):
     assert until(lambda: ledger.by_kernel()["/items/{number}"]["bytes"] == 300)
 
 
+@pytest.mark.slow
 def test_the_example_host_trains_digits(root, tmp_path, spawn, port):
     shutil.copytree(root / "docs/examples/host", tmp_path, dirs_exist_ok=True)
     spawn("uvicorn", "app.main:api", "--port", port, API_KEYS="key0=site0,key1=site1,key2=site2")

@@ -18,6 +18,7 @@ def echo(model, plan):
     return ky.Update(model)
 
 
+@pytest.mark.slow
 def test_peak_memory_is_a_fixed_number_of_copies(tmp_path, spawn, port):
     save_file({"w": np.ones(1_000_000, "float32")}, tmp_path / "model.safetensors")
     peaks = []
@@ -46,6 +47,7 @@ def test_peak_memory_is_a_fixed_number_of_copies(tmp_path, spawn, port):
     assert peaks[2] - peaks[1] < 4 * 4e6 + 190 * 0.5e6
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_thousand_iterations_with_idle_polls(served):
     selection = {"selection": lambda candidates, draw: [c for c in candidates if c == "busy"]}
     service = served({"w": np.zeros(100)}, selection, job={"iterations": 1000}, rounds={"clients": 1}, **OPEN)

@@ -125,7 +125,8 @@ def test_a_client_sends_heartbeats_while_it_trains(served, until):
     assert client_of(service, "a").run(train)["w"][0] == 1
 
 
-def test_a_waiting_client_logs_why(service, until, caplog):
+def test_a_waiting_client_logs_why(service, until, caplog, monkeypatch):
+    monkeypatch.setattr("kernelyard.app.client.http._WAIT", 1)
     caplog.set_level(logging.INFO, "kernelyard")
     service.pause()
     with ThreadPoolExecutor() as pool:

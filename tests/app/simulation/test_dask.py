@@ -9,6 +9,7 @@ import kernelyard as ky
 pytest.importorskip("distributed")
 
 
+@pytest.mark.slow
 def test_digits_reaches_95_percent(shell):
     done = shell("kernelyard", "run", "digits", "--set", "simulation.executor=dask", "--json")
     assert json.loads(done.stdout)["metrics"]["accuracy"] >= 0.95
@@ -51,6 +52,7 @@ def test_traffic_grows_with_the_workers_and_not_with_the_clients(cluster, mixed,
 @pytest.mark.parametrize(
     "settings", [["simulation.executor.workers=2"], ["simulation.executor.workers=1", "compression=top_k"]]
 )
+@pytest.mark.slow
 def test_a_worker_that_is_killed_in_an_iteration_changes_no_bit(outcome, write, settings):
     fuse = write("fuse", "")
     killed, calm = (outcome("simulation.executor=dask", *settings, f"job.plan.fuse={fuse}") for _ in "ab")

@@ -150,6 +150,7 @@ def regions(draw):
     st.lists(st.floats(0.1, 9), min_size=2, max_size=4),
     st.integers(1, 3),
 )
+@pytest.mark.slow
 def test_random_regions_agree_with_the_unsplit_model(agree, region, mode, rates, tiles):
     net, model = region
     feeds, outputs = net.feeds(), []
@@ -290,6 +291,7 @@ def test_a_session_follows_the_shapes_that_it_is_fed(build, tmp_path):
         build(split={"devices": ["cpu", "tpu"]}).split_session(tmp_path / "in.onnx")
 
 
+@pytest.mark.slow
 def test_the_command_splits_checks_and_reports(shell, tmp_path, write, ky_container):
     onnx.save(model := (net := stack([1, 4, "h", 8])).model(), source := tmp_path / "in.onnx")
     before, command = source.read_bytes(), ("kernelyard", "split", "--mode", "height", "--rates", "1,2", "-o")

@@ -1,10 +1,12 @@
 import json
 
 import numpy as np
+import pytest
 
 import kernelyard as ky
 
 
+@pytest.mark.slow
 def test_a_run_in_memory_writes_nothing_and_gives_the_same_result(shell, tmp_path):
     def run(*flags):
         command = "kernelyard", "run", "digits", "--set", "job.iterations=2", "--set", "compression=top_k"
