@@ -1,6 +1,7 @@
 """Totals of costs, by round kernel and by client."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from ...config.settings import Settings
@@ -44,6 +45,10 @@ def whole_costs(costs: Costs) -> Costs:
     return whole
 
 
+def _no_costs() -> Costs:
+    return defaultdict(int)
+
+
 class Ledger:
     """A ledger starts meters and adds up their costs. Clients past the first `MAX_CLIENTS` share one row."""
 
@@ -53,8 +58,8 @@ class Ledger:
         self.times = {
             kind for kind in self._kinds if getattr(measurements(kind, CostContext()), "is_time", False)
         }
-        self._kernels: dict[str, Costs] = {}
-        self._clients: dict[str, Costs] = {}
+        self._kernels: dict[str, Costs] = defaultdict(_no_costs)
+        self._clients: dict[str, Costs] = defaultdict(_no_costs)
         self._lock = threading.Lock()
 
     def meter(self, context: CostContext) -> Meter:
@@ -82,5 +87,8 @@ class Ledger:
         with self._lock:
             if len(self._clients) >= MAX_CLIENTS and client not in self._clients:
                 client = OTHERS
-            add_costs(self._kernels.setdefault(kernel, {}), costs)
-            add_costs(self._clients.setdefault(client, {}), costs)
+            of_kernel = self._kernels[kernel]
+            of_client = self._clients[client]
+            for kind, cost in costs.items():
+                of_kernel[kind] += cost
+                of_client[kind] += cost
