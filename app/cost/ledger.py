@@ -1,7 +1,6 @@
 """Totals of costs, by round kernel and by client."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from ...config.settings import Settings
@@ -45,10 +44,6 @@ def whole_costs(costs: Costs) -> Costs:
     return whole
 
 
-def _no_costs() -> Costs:
-    return defaultdict(int)
-
-
 class Ledger:
     """A ledger starts meters and adds up their costs. Clients past the first `MAX_CLIENTS` share one row."""
 
@@ -58,8 +53,8 @@ class Ledger:
         self.times = {
             kind for kind in self._kinds if getattr(measurements(kind, CostContext()), "is_time", False)
         }
-        self._kernels: dict[str, Costs] = defaultdict(_no_costs)
-        self._clients: dict[str, Costs] = defaultdict(_no_costs)
+        self._kernels: dict[str, Costs] = {}
+        self._clients: dict[str, Costs] = {}
         self._lock = threading.Lock()
 
     def meter(self, context: CostContext) -> Meter:
@@ -87,8 +82,5 @@ class Ledger:
         with self._lock:
             if len(self._clients) >= MAX_CLIENTS and client not in self._clients:
                 client = OTHERS
-            of_kernel = self._kernels[kernel]
-            of_client = self._clients[client]
-            for kind, cost in costs.items():
-                of_kernel[kind] += cost
-                of_client[kind] += cost
+            add_costs(self._kernels.setdefault(kernel, {}), costs)
+            add_costs(self._clients.setdefault(client, {}), costs)
