@@ -119,3 +119,8 @@ def suggest(word: object, known: Iterable[object], most: int = 30) -> str:
 def cause(error: BaseException) -> str:
     """Describe an exception from the user's code. Its type is named unless it is one of ours."""
     return str(error) if isinstance(error, KernelyardError) else f"{type(error).__name__}: {error}"
+
+
+def escaped(text: str) -> str:
+    """Returns text as it is, or as a quoted literal if it could otherwise steer a terminal."""
+    return text if text.isprintable() else ascii(text)

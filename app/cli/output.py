@@ -14,6 +14,7 @@ from rich.console import Console, RenderableType
 from rich.logging import RichHandler
 from rich.table import Column, Table
 
+from ..errors import escaped
 from ..messages.metrics import Metric
 
 
@@ -60,7 +61,7 @@ def figures(metrics: Mapping[str, Metric]) -> str:
     """Format metrics on one line. Clients name them, so a name that could steer a terminal is escaped."""
     parts = []
     for name, value in metrics.items():
-        safe_name = name if name.isprintable() else ascii(name)
+        safe_name = escaped(name)
         parts.append(f"{safe_name} {_briefly(value)}")
     return "  ".join(parts)
 

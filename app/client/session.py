@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import closing, suppress
 
-from ..errors import ConnectionFailed, KernelyardError, TaskError
+from ..errors import ConnectionFailed, KernelyardError, TaskError, escaped
 from ..messages.metrics import forget_warnings
 from ..messages.requests import Assignment, GetModel, Leave
 from ..tensors.model import Array
@@ -65,14 +65,10 @@ def _take_turns(attendee: Attendee, transport: Transport, heartbeats: Heartbeats
 def _log_news(assignment: Assignment, last: Assignment | None) -> None:
     for warning in assignment.warnings:
         if last is None or warning not in last.warnings:
-            logger.warning("%s", _printable(warning))
+            logger.warning("%s", escaped(warning))
     if assignment.reason and (last is None or assignment.reason != last.reason):
         what = "the job has finished" if assignment.state == "finished" else "waiting"
-        logger.info("%s: %s", what, _printable(assignment.reason))
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+        logger.info("%s: %s", what, escaped(assignment.reason))
 
 
 def _leave(transport: Transport, error: BaseException) -> None:

@@ -1,5 +1,6 @@
 import logging
 
+from ..errors import escaped
 from ..messages import events
 from ..rounds.observer import Observer, Watched
 
@@ -22,18 +23,13 @@ class Log(Observer):
         return logger.isEnabledFor(self._level_of(event))
 
     def __call__(self, event: events.Event) -> None:
-        logger.log(self._level_of(event), "%s", _printable(_line_for(event)))
+        logger.log(self._level_of(event), "%s", escaped(_line_for(event)))
 
     def _level_of(self, event: events.Event) -> int:
         """The dropouts that a simulation was asked for are no trouble."""
         if self._expects_dropouts and isinstance(event, events.Missed) and "update" not in event.reason:
             return logging.DEBUG
         return _level_of(event)
-
-
-def _printable(line: str) -> str:
-    """A client chooses the names of its tensors, which could otherwise steer a terminal."""
-    return line if line.isprintable() else ascii(line)
 
 
 def _level_of(event: events.Event) -> int:
