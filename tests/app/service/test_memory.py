@@ -1,4 +1,5 @@
 import gc
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,7 @@ def test_memory_is_flat_over_a_thousand_iterations_with_idle_polls(served):
         assert idle.post("/v1/start_job?wait=0.001").json()["state"] == "wait"
         if plan.iteration in (200, 1000):
             gc.collect()
+            sys._clear_type_cache()  # CPython keeps up to 4,096 names that C code has looked up
             objects[plan.iteration] = tracemalloc.get_traced_memory()[0]
             tracemalloc.start()
         return ky.Update(model)
