@@ -1,10 +1,12 @@
-"""Writes that survive a crash."""
+"""Files: writes that survive a crash, checksums, and reads that take no memory."""
 
+import mmap
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import xxhash
 from filelock import FileLock, Timeout
 
 from .errors import StateError
@@ -16,6 +18,21 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview], mode: str = "wb
         file.writelines(pieces)
         file.flush()
         os.fsync(file.fileno())
+
+
+def checksum(pieces: Iterable[bytes | memoryview]) -> str:
+    """Returns the XXH3-128 of some bytes, in hexadecimal. It finds accidents, and not forgeries."""
+    digest = xxhash.xxh3_128()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def mapped(path: Path) -> memoryview:
+    """Returns a file's bytes, read-only and read as they are needed. They outlast the file's name."""
+    with path.open("rb") as file:
+        is_empty = not os.fstat(file.fileno()).st_size
+        return memoryview(b"" if is_empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def sync_folder(path: Path) -> None:

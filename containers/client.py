@@ -12,6 +12,7 @@ from ..app.client.participant import Attendee, Participant
 from ..app.client.tables import RemoteTable
 from ..app.client.transport import Retrying, Transport
 from ..app.errors import SettingsError
+from ..app.tensors.space import ClientSpace
 from ..config.client import ClientSettings
 from .algorithms import PROTOCOL_HALVES, STAGE_HALVES, WORKER
 from .base import Instance, TypedContainer, rewire
@@ -58,7 +59,9 @@ class _CheckedClientSettings(CheckedSettings):
 
 
 def _memory(state_dir: Any) -> Memory:
-    memory: Memory = deferred("client.stored:StoredMemory")(state_dir) if state_dir else Memory()
+    if not state_dir:
+        return Memory(ClientSpace())
+    memory: Memory = deferred("client.stored:StoredMemory")(state_dir)
     return memory
 
 

@@ -16,8 +16,8 @@ from ..files import as_state_error, write_file
 from ..messages.requests import Assignment
 from ..messages.task import evaluator, trainer
 from ..messages.training import Plan, Update, finite_metrics
+from ..tensors.encoded import encode
 from ..tensors.model import Array
-from ..tensors.wire import encode
 from .join_settings import with_state_dir
 from .output import Report, console, figures, interruptible, logged
 

@@ -26,6 +26,8 @@ class Half:
         self.settings = settings
         self.memory = memory.part(self.part or name)
         """The arrays that it keeps from one turn to the next."""
+        self.space = memory.space
+        """Gives large arrays, which lie on disk once the client holds many."""
         self.save = memory.save
         """Stores the memory now. Otherwise that happens once the update is ready to be sent."""
 
@@ -52,10 +54,9 @@ class ClientStage(Half):
         """Whether, under these terms, nothing of the client's data may reach the server except through it."""
         return False
 
-    @staticmethod
-    def parameters(base: Model, terms: Terms) -> Flat:
+    def parameters(self, base: Model, terms: Terms) -> Flat:
         """Lays out the parameters of `base`. Buffers are left out."""
-        return Flat.of_parameters(base, terms["roles"])
+        return Flat.of_parameters(base, terms["roles"], self.space)
 
 
 class ClientProtocol(Half, ABC):

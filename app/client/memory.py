@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Self
 
 from ..messages.training import Update
 from ..tensors.model import Array
+from ..tensors.space import UNBOUNDED, Space
 
 
 class Finished(NamedTuple):
@@ -18,7 +19,8 @@ class Finished(NamedTuple):
 class Memory:
     """Holds named parts, each a dictionary of arrays, for one job. This one lasts as long as its process."""
 
-    def __init__(self) -> None:
+    def __init__(self, space: Space = UNBOUNDED) -> None:
+        self.space = space
         self.job: str | None = None
         self.parts: dict[str, dict[str, Array]] = {}
         self.finished: Finished | None = None

@@ -12,8 +12,10 @@ from ..errors import StateError, TensorError
 from ..messages.metrics import Metric
 from ..messages.training import Update
 from ..state.folder import FolderStore
+from ..tensors.encoded import encode
 from ..tensors.model import as_model, writable_copy
-from ..tensors.wire import decode, encode
+from ..tensors.space import ClientSpace
+from ..tensors.wire import decode
 from .memory import Finished, Memory
 
 _DOCUMENT = "client.safetensors"
@@ -40,7 +42,7 @@ class StoredMemory(Memory):
     """Keeps the parts and the finished update in one file, so that a crash never sets them apart."""
 
     def __init__(self, state_dir: Path) -> None:
-        super().__init__()
+        super().__init__(ClientSpace(state_dir))
         self._store = FolderStore(JobSettings(state_dir=state_dir))
         self._resources = ExitStack()
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from ..tensors.source import Published
+from ..tensors.encoded import Published
 from .metrics import Metric
 
 

@@ -8,8 +8,9 @@ from pydantic import BaseModel
 from ...config.settings import BestSettings
 from ..errors import StateError, TensorError, suggest
 from ..state.store import StateStore
+from ..tensors.encoded import encode
 from ..tensors.model import Model
-from ..tensors.wire import encode, metadata_in
+from ..tensors.wire import metadata_in
 from .evaluations import Scores, Source
 
 logger = logging.getLogger("kernelyard")

@@ -7,6 +7,7 @@ from ...config.settings import Settings
 from ..messages.commit import Commit
 from ..tensors.changes import Flat
 from ..tensors.model import Model
+from ..tensors.space import UNBOUNDED, Space
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class Context:
     """The protocol's traits."""
     counted: Mapping[str, int]
     """The last iteration that holds an update of each client. It is kept only if the job has stages."""
+    space: Space = UNBOUNDED
+    """Gives arrays that count against `compute.memory`, and lie on disk past it."""
 
     def parameters(self, base: Model | None = None) -> Flat:
         """Lays out the parameters of `base`, or else of the last commit. Buffers are left out."""
-        return Flat.of_parameters(self.commit.model if base is None else base, self.roles)
+        return Flat.of_parameters(self.commit.model if base is None else base, self.roles, self.space)

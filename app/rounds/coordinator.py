@@ -21,8 +21,9 @@ from ..messages.metrics import forget_warnings
 from ..state.archive import EVALUATIONS, Archive
 from ..state.store import StateStore
 from ..state.unchanged import refuse_other_settings
+from ..tensors.encoded import Published
 from ..tensors.model import Model
-from ..tensors.source import Published
+from ..tensors.space import Space
 from ..tensors.spec import FLOATS, role_of
 from .announcer import Announcer
 from .best import BestKeeper
@@ -101,6 +102,7 @@ class Coordinator:
         self.ledger = ledger
         self.algorithms = algorithms
         self.clock = clock
+        self.space = Space(settings.compute.memory, store.folder)
         self.aggregator = aggregators(model, buffers=buffers, spill_dir=store.folder)
         self.tables = {name: tables(name, store.folder) for name in settings.tables}
         self.announcer = Announcer([*observers, *more_observers], settings.compute.memory, simulated)
@@ -215,7 +217,7 @@ class Coordinator:
         floats = (treatment.spec for treatment in aggregator.treatments if treatment.spec.dtype in FLOATS)
         roles = {spec.name: spec.role for spec in floats if spec.role != role_of(spec.name)}
         commit = Commit(Published(aggregator.model), record)
-        context = Context(self.settings, commit, roles, protocol.traits, self._counted)
+        context = Context(self.settings, commit, roles, protocol.traits, self._counted, self.space)
         standing = Standing(context, self.algorithms.stages.opened(context, stored.state if stored else {}))
         if not stored:
             standing = self._store(aggregator.version, record, *standing)

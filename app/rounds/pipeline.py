@@ -9,8 +9,8 @@ from typing import Any
 from ..aggregator.accumulator import Accumulator
 from ..errors import Key, Problem
 from ..messages.commit import Record
+from ..tensors.encoded import Published
 from ..tensors.model import Array, Model, as_model
-from ..tensors.source import Published
 from .context import Context
 from .hooks import as_json
 from .stage import Stage

@@ -8,6 +8,7 @@ from ..errors import Refusal, TensorError
 from ..messages.requests import Reply, Request
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.job import NotYet
+from ..tensors.model import Owned
 from ..tensors.wire import decode
 from .replies import Call, reply_response
 
@@ -96,6 +97,6 @@ def _fits_a_header(reply: Reply) -> bool:
 
 def _decoded(data: Any) -> Any:
     try:
-        return decode(data)
+        return Owned(decode(data))
     except TensorError as error:
         raise Refusal("malformed", str(error)) from None

@@ -14,7 +14,7 @@ from ..errors import Refusal
 from ..messages.http import EARLIER, MESSAGE, STATUSES, TENSORS
 from ..messages.identity import Identity
 from ..messages.requests import Reply
-from ..tensors.source import encoded
+from ..tensors.encoded import Encoded, encode
 from .transfers import Watch, unwatched
 
 _PIECE = 1 << 18  # what a slow reader's connection may have to buffer
@@ -45,9 +45,9 @@ class Route:
 class TensorResponse(Response):
     """Sends a safetensors file, and tells its `watch` of the progress."""
 
-    def __init__(self, pieces: list[memoryview], headers: dict[str, str]) -> None:
+    def __init__(self, pieces: Encoded, headers: dict[str, str]) -> None:
         self._pieces = pieces
-        self._size = sum(map(len, pieces))
+        self._size = pieces.size
         self.watch: Watch = unwatched
         super().__init__(None, 200, headers | {"Content-Length": str(self._size)}, TENSORS)
 
@@ -71,7 +71,7 @@ def reply_response(reply: Reply, earlier: Sequence[Reply]) -> Response:
     tensors = vars(reply).get("tensors")
     if tensors is None:
         return Response(reply.model_dump_json(), 200, headers, "application/json")
-    return TensorResponse(encoded(tensors), headers | {MESSAGE: json.dumps(reply.model_dump(mode="json"))})
+    return TensorResponse(encode(tensors), headers | {MESSAGE: json.dumps(reply.model_dump(mode="json"))})
 
 
 def refusal_response(refusal: Refusal, for_a_browser: bool = False) -> Response:

@@ -6,8 +6,9 @@ from collections.abc import Container
 from ..client.memory import Memory
 from ..errors import StateError, TensorError
 from ..state.store import StateStore
+from ..tensors.encoded import encode
 from ..tensors.model import Array, as_model, writable_copy
-from ..tensors.wire import decode, encode
+from ..tensors.wire import decode
 
 Arrays = dict[str, Array]
 Owner = tuple[str, str]

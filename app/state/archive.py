@@ -8,8 +8,8 @@ from typing import Any
 from ...config.settings import Settings
 from ..errors import StateError, TensorError
 from ..messages.commit import Commit
+from ..tensors.encoded import Encoded
 from ..tensors.model import Model, Shapes, specs_of
-from ..tensors.wire import encode
 from .store import Manifest, Snapshot, StateStore
 
 logger = logging.getLogger("kernelyard")
@@ -43,7 +43,7 @@ class Archive:
         manifest = snapshot.manifest
         if not snapshot.iteration:
             self._latest = 0
-            if encode(snapshot.model) == encode(like):
+            if Encoded(snapshot.model).checksum == Encoded(like).checksum:
                 self.job = manifest.job
             return None
         if manifest.task and self._task and manifest.task != self._task:

@@ -15,8 +15,8 @@ from pydantic import ValidationError
 
 from ..errors import Problem, SettingsError, StateError
 from ..files import as_state_error, only_writer, sync_folder, write_file
+from ..tensors.encoded import encode
 from ..tensors.files import read_model
-from ..tensors.source import encoded
 from .store import Manifest, Snapshot, StateStore
 
 _DRAFT = ".draft"
@@ -54,8 +54,8 @@ class FolderStore(StateStore):
             self.check_latest(max(earlier, default=None), expected)
             undo.callback(shutil.rmtree, draft, ignore_errors=True)
             draft.mkdir(exist_ok=True)
-            write_file(draft / "model.safetensors", encoded(snapshot.model))
-            write_file(draft / "optimizer.safetensors", encoded(snapshot.state))
+            write_file(draft / "model.safetensors", encode(snapshot.model))
+            write_file(draft / "optimizer.safetensors", encode(snapshot.state))
             write_file(draft / "commit.json", [snapshot.manifest.model_dump_json().encode()])
             sync_folder(draft)
             if snapshot.iteration in earlier:  # a first model, so a crash here loses nothing

@@ -1,20 +1,21 @@
 """The difference between two models, as one float64 vector."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from .model import Array, Model, Shapes, as_model, name_of, specs_of
-from .source import TensorSource, specs_in
+from .source import TensorSource, reader_of, specs_in
+from .space import PIECE, UNBOUNDED, Space, pieces
 from .spec import FLOATS, role_of
 
 
 class Flat:
-    """Lays some tensors of a `base` model end to end, in order of name."""
+    """Lays some tensors of a `base` model end to end, in order of name. Its vectors come from `space`."""
 
-    def __init__(self, base: Model, names: Iterable[str]) -> None:
+    def __init__(self, base: Model, names: Iterable[str], space: Space = UNBOUNDED) -> None:
         self.base = base
+        self.space = space
         self.spans: dict[str, slice] = {}
         self.size = 0
         for name in sorted(names):
@@ -22,31 +23,31 @@ class Flat:
             self.size += base[name].size
 
     @classmethod
-    def of_floats(cls, base: Model) -> "Flat":
-        return cls(base, (name for name, array in base.items() if name_of(array.dtype) in FLOATS))
+    def of_floats(cls, base: Model, space: Space = UNBOUNDED) -> "Flat":
+        return cls(base, (name for name, array in base.items() if name_of(array.dtype) in FLOATS), space)
 
     @classmethod
-    def of_parameters(cls, base: Model, roles: Mapping[str, str]) -> "Flat":
+    def of_parameters(cls, base: Model, roles: Mapping[str, str], space: Space = UNBOUNDED) -> "Flat":
         """Leaves out the buffers. `roles` names the role of each tensor whose name doesn't tell it."""
         floats = cls.of_floats(base).spans
-        return cls(base, (name for name in floats if roles.get(name, role_of(name)) == "parameter"))
+        return cls(base, (name for name in floats if roles.get(name, role_of(name)) == "parameter"), space)
 
     def change(self, model: Model) -> Array:
         """Returns `model` minus the base, as one vector. It ignores tensors that the base doesn't have.
 
         Raises a `TensorError` if one of the base's is missing, or doesn't fit.
         """
+        changes = self.changes(model)
+        change = self.space.empty(self.size)
+        for span, values in changes:
+            change[span] = values
+        return change
+
+    def changes(self, model: Model, step: int = PIECE) -> Iterator[tuple[slice, Array]]:
+        """Yields what `change` returns, `step` values at a time: each span, and a new array of its values."""
         model = model if isinstance(model, TensorSource) else as_model(model)
         Shapes(specs_of(self.base)).check([spec for spec in specs_in(model) if spec.name in self.base])
-        unrounded = model.changes if isinstance(model, Moved) and model.base is self.base else {}
-        change = np.empty(self.size)
-        with np.errstate(invalid="ignore", over="ignore"):
-            for name, span in self.spans.items():
-                if name in unrounded:
-                    change[span] = unrounded[name]
-                else:
-                    change[span] = _difference(model[name].ravel(), self.base[name].ravel())
-        return change
+        return self._changes(model, step)
 
     def moved(self, change: Array, rest: Model | None = None) -> "Moved":
         """Returns the model that this change leads to. Other tensors come from `rest`, or else the base."""
@@ -56,6 +57,29 @@ class Flat:
     def split(self, vector: Array) -> dict[str, Array]:
         """Cuts a vector into views of the tensors' shapes."""
         return {name: vector[span].reshape(self.base[name].shape) for name, span in self.spans.items()}
+
+    def _changes(self, model: Model, step: int) -> Iterator[tuple[slice, Array]]:
+        unrounded = model.changes if isinstance(model, Moved) and model.base is self.base else {}
+        read_new = reader_of(model)
+        read_old = reader_of(self.base)
+        tensors = list(self.spans.items())
+        index = 0
+        for piece in pieces(self.size, step):
+            values = np.empty(piece.stop - piece.start)
+            reached = piece.start
+            with np.errstate(invalid="ignore", over="ignore"):
+                while reached < piece.stop:
+                    name, span = tensors[index]
+                    stop = min(span.stop, piece.stop)
+                    part = slice(reached - span.start, stop - span.start)
+                    target = values[reached - piece.start : stop - piece.start]
+                    if name in unrounded:
+                        target[...] = unrounded[name][part]
+                    else:
+                        _subtract(read_new(name, part), read_old(name, part), target)
+                    reached = stop
+                    index += stop == span.stop
+            yield piece, values
 
 
 class Moved(TensorSource):
@@ -74,13 +98,14 @@ class Moved(TensorSource):
             return _sum(self.base[name].reshape(-1)[span], self.changes[name][span])
 
 
-def _difference(new: Array, old: Array) -> Any:
+def _subtract(new: Array, old: Array, target: Array) -> None:
     if new.dtype.kind in "iu" and new.itemsize == 8:  # by halves, each of which float64 holds exactly
         new_high, new_low = divmod(new, 2**32)
         old_high, old_low = divmod(old, 2**32)
         high = np.subtract(new_high, old_high, dtype=np.float64)
-        return high * 2**32 + np.subtract(new_low, old_low, dtype=np.float64)
-    return np.subtract(new, old, dtype=np.float64)
+        target[...] = high * 2**32 + np.subtract(new_low, old_low, dtype=np.float64)
+    else:
+        np.subtract(new, old, out=target, dtype=np.float64)
 
 
 def _sum(base: Array, change: Array) -> Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from operator import attrgetter, eq
 from typing import Any
 
@@ -45,11 +45,21 @@ class Summed(dict[str, Array]):
     weight = 0.0
 
 
+class Owned(dict[str, Array]):
+    """A model whose arrays nobody will change, so whoever is given it may keep them with no copy."""
+
+
+@cache
 def dtype_of(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         # Only here, as it takes longer to load than all else that `check` needs.
         import ml_dtypes  # noqa: F401  (teaches NumPy the name)
     return np.dtype(name)
+
+
+def width_of(spec: TensorSpec) -> int:
+    """Returns the bytes in each of a tensor's values."""
+    return dtype_of(spec.dtype).itemsize
 
 
 @lru_cache(maxsize=64)

@@ -1,12 +1,10 @@
 """Tensors that are read a piece at a time, wherever their values come from."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from .model import Array, Model, specs_of
 from .spec import TensorSpec
-from .wire import encode
 
 
 class TensorSource(Mapping[str, Array]):
@@ -41,31 +39,27 @@ class TensorSource(Mapping[str, Array]):
         return len(self._specs)
 
 
-class Published(Mapping[str, Array]):
-    """A model in memory that many clients will download, so it is encoded only once."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    @cached_property
-    def encoded(self) -> list[memoryview]:
-        return encode(self._model)
-
-    def __getitem__(self, name: str) -> Array:
-        return self._model[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._model)
-
-    def __len__(self) -> int:
-        return len(self._model)
-
-
 def specs_in(model: Model) -> Sequence[TensorSpec]:
     """Describes a model's tensors, without reading them if it is a source."""
     return model.specs if isinstance(model, TensorSource) else specs_of(model)
 
 
-def encoded(model: Model) -> list[memoryview]:
-    """Returns a model as the pieces of a safetensors file, without encoding a published one again."""
-    return model.encoded if isinstance(model, Published) else encode(model)
+def reader_of(model: Model) -> Callable[[str, slice], Array]:
+    """Returns a function that reads a span of a flattened tensor, whether or not the model is a source."""
+    if isinstance(model, TensorSource):
+        return model.read
+
+    def read(name: str, span: slice) -> Array:
+        array = model[name]
+        return array.reshape(-1)[span] if array.flags.c_contiguous else _span_of(array, span)
+
+    return read
+
+
+def _span_of(array: Array, span: slice) -> Array:
+    """Copies only the rows that hold the span, from an array that is not contiguous."""
+    start, stop, _ = span.indices(array.size)
+    row = array.size // len(array)
+    first = start // row
+    rows = array[first : -(-stop // row)]
+    return rows.ravel()[start - first * row : stop - first * row]

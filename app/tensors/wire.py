@@ -1,4 +1,4 @@
-"""Safetensors bytes that share memory with their arrays.
+"""The safetensors format, read into arrays that share memory with its bytes.
 
 The library copies a model on the way in and out, and holds the GIL while it does, which would
 stall a host's event loop. The tests check both directions against it.
@@ -7,7 +7,6 @@ stall a host's event loop. The tests check both directions against it.
 import json
 import math
 from collections.abc import Iterable, Mapping
-from itertools import groupby
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from pydantic_core import from_json
 from typing_extensions import TypedDict
 
 from ..errors import TensorError
-from .model import Array, Model, dtype_of, specs_of
+from .model import Array, Model, dtype_of
 from .spec import TensorSpec
 
 DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
@@ -25,8 +24,6 @@ DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
     for bits in widths
 }
 _CODES = {name: code for code, name in DTYPES.items()}
-_SMALL = 1 << 18
-_PIECE = 1 << 20
 
 _Count = Annotated[int, Field(ge=0, lt=2**48, strict=True)]
 
@@ -38,20 +35,6 @@ class _Tensor(TypedDict):
 
 
 _HEADER = TypeAdapter(dict[str, _Tensor])
-
-
-def encode(model: Model, metadata: Mapping[str, str] | None = None) -> list[memoryview]:
-    """Returns the file in pieces of at most 1 MiB. The same tensors give the same bytes in any order."""
-    ordered = dict(sorted(model.items(), key=lambda item: (-item[1].itemsize, item[0])))
-    parts = [
-        memoryview(header_of(specs_of(ordered), metadata)),
-        *(a.ravel().view(np.uint8).data for a in ordered.values()),
-    ]
-    joined: list[memoryview] = []
-    for small, run in groupby(parts, lambda part: len(part) < _SMALL):
-        alike = list(run)
-        joined += [memoryview(b"".join(alike))] if small else alike
-    return [part[start : start + _PIECE] for part in joined for start in range(0, len(part), _PIECE)]
 
 
 def header_of(specs: Iterable[TensorSpec], metadata: Mapping[str, str] | None = None) -> bytes:

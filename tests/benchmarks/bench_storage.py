@@ -13,7 +13,7 @@ def checkpoints(size):
     """Seconds to store a commit, to write and sync the same bytes plainly, to resume, and to read them."""
     import kernelyard as ky
     from kernelyard.app.state.archive import Archive
-    from kernelyard.app.tensors.source import Published
+    from kernelyard.app.tensors.encoded import Published
 
     container, tensors, numbers = ky.build_container(), model(size), iter(range(10**6))
     with (

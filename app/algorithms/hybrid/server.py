@@ -7,8 +7,8 @@ from ...rounds.kernels import RoundKernel, assignment_to
 from ...rounds.outcomes import WAITING, Failed, NewModel, Outcome, Waiting
 from ...rounds.protocol import Protocol
 from ...rounds.round import Opening, Round
+from ...tensors.encoded import Published
 from ...tensors.model import Model, Shapes, read_only, specs_of, writable_copy
-from ...tensors.source import Published
 from .messages import Aggregate, PullWeights, PushWeights
 
 

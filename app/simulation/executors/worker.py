@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from ...errors import TensorError
 from ...messages.metrics import sifted
 from ...messages.training import Plan, Training, Update
+from ...tensors.encoded import encode
 from ...tensors.model import Array, Model, Summed, read_only
-from ...tensors.wire import decode, encode
+from ...tensors.wire import decode
 from ..clients import SimulatedClient
 from .executor import Blueprint
 

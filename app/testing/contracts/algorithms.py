@@ -17,8 +17,8 @@ from ...messages.commit import Commit
 from ...messages.requests import Reply, Request, StartJob, UpdateModel
 from ...messages.training import Plan, Update
 from ...rounds.job import Job
+from ...tensors.encoded import encode
 from ...tensors.model import Array
-from ...tensors.wire import encode
 from ..federation import Federation
 from .contract import KIND, Contract, assert_close
 

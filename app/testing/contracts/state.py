@@ -13,8 +13,8 @@ from ...messages.requests import PushMetrics
 from ...messages.training import Update
 from ...state.store import Manifest, Snapshot, StateStore
 from ...state.tokens import Tokens
+from ...tensors.encoded import encode
 from ...tensors.model import Model
-from ...tensors.wire import encode
 from ..federation import Federation
 from .contract import Contract, random_model
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from ...messages.task import Share
 from ...messages.training import Plan
+from ...tensors.encoded import encode
 from ...tensors.model import Shapes, as_model, specs_of, writable_copy
-from ...tensors.wire import encode
 from .contract import Contract
 
 
@@ -22,5 +22,7 @@ class TaskContract(Contract):
             model = as_model(container.first_model())
             update = task.train(writable_copy(model), Plan(self.plan, iteration=1), Share(0, 2, 0, 1))
             Shapes(specs_of(model)).arrays(update.model)
-            results.append((encode(as_model(update.model)), update.weight, dict(task.evaluate(model))))
+            results.append(
+                (encode(as_model(update.model)).checksum, update.weight, dict(task.evaluate(model)))
+            )
         assert results[0] == results[1]

@@ -126,7 +126,7 @@ def test_a_client_sends_heartbeats_while_it_trains(served, until):
 
 
 def test_a_waiting_client_logs_why(service, until, caplog, monkeypatch):
-    monkeypatch.setattr("kernelyard.app.client.http._WAIT", 1)
+    monkeypatch.setattr("kernelyard.app.client.connection._WAIT", 1)
     caplog.set_level(logging.INFO, "kernelyard")
     service.pause()
     with ThreadPoolExecutor() as pool:

@@ -7,7 +7,8 @@ from hypothesis.extra.numpy import array_shapes
 from safetensors.numpy import load_file, save
 
 import kernelyard as ky
-from kernelyard.app.tensors.wire import DTYPES, decode, encode, size_limit
+from kernelyard.app.tensors.encoded import encode
+from kernelyard.app.tensors.wire import DTYPES, decode, size_limit
 
 TENSORS = st.tuples(st.sampled_from(list(DTYPES.values())), array_shapes(min_dims=0, min_side=0))
 

@@ -1,0 +1,113 @@
+"""Room for arrays: in memory up to a budget, and past that in files."""
+
+import math
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..errors import StateError
+from ..files import as_state_error
+from .model import Array
+
+PIECE = 1 << 18
+"""How many values to work on at a time, so that temporary arrays stay small and in a core's cache."""
+
+_TRIFLE = 1 << 16  # bytes; such an array is never worth a file
+_CLIENT_BYTES = 128 << 20
+
+
+class Space:
+    """Hands out arrays, of which at most `memory` bytes are in memory at any time.
+
+    Each of the others is mapped from a file in `folder`, so the system can write its pages out and take
+    them back. The file has no name, and goes when the last view of the array does, or the process. With no
+    folder, it is in the system's temporary one. Any thread may use a space.
+    """
+
+    def __init__(self, memory: float = math.inf, folder: Path | None = None) -> None:
+        self.folder = folder
+        self._memory = memory
+        self._used = 0
+        self._lock = threading.RLock()  # an array may be collected while this thread holds it
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
+        """Returns an array whose values are not set. Raises a `StateError` if the disk has no room."""
+        array = self.in_memory(shape, dtype)
+        return self._on_disk(shape, dtype) if array is None else array
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
+        array = self.empty(shape, dtype)
+        array[...] = 0
+        return array
+
+    def copy(self, array: Array) -> Array:
+        copy = self.empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def in_memory(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array | None:
+        """Returns an array whose values are not set, or None if the budget has no room for it."""
+        size = _bytes_in(shape, dtype)
+        if size <= _TRIFLE or self._memory == math.inf:
+            return np.empty(shape, dtype)
+        with self._lock:
+            if self._used + size > self._memory:
+                return None
+            array = np.empty(shape, dtype)
+            self._used += size
+        weakref.finalize(array, self._give_back, size).atexit = False
+        return array
+
+    def _give_back(self, size: int) -> None:
+        with self._lock:
+            self._used -= size
+
+    def _on_disk(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        size = _bytes_in(shape, dtype)
+        action = f"keep {size:,} bytes past compute.memory in {self.folder or tempfile.gettempdir()}"
+        with as_state_error(action), tempfile.TemporaryFile(dir=self.folder) as file:
+            reserve(file, size)
+            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size))
+
+
+class ClientSpace(Space):
+    """A client's room for what it holds beside the model that it trains. With no disk, it takes memory."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        super().__init__(_CLIENT_BYTES, folder)
+
+    def _on_disk(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        try:
+            return super()._on_disk(shape, dtype)
+        except StateError:
+            return np.empty(shape, dtype)
+
+
+UNBOUNDED = Space()
+
+
+def pieces(size: int, step: int = PIECE) -> Iterator[slice]:
+    """Yields the spans that cut so many values into pieces."""
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+def reserve(file: Any, size: int) -> None:
+    """Has the disk set a new file's blocks aside, since a mapped write that finds none kills the process."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+    else:
+        file.writelines(bytes(span.stop - span.start) for span in pieces(size))
+        file.flush()
+
+
+def _bytes_in(shape: int | tuple[int, ...], dtype: DTypeLike) -> int:
+    count = math.prod(shape) if isinstance(shape, tuple) else shape
+    return count * np.dtype(dtype).itemsize
