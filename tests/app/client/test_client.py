@@ -120,5 +120,7 @@ def test_a_served_table_gives_each_process_its_own_rows_after_a_fork(served, she
 
 
 def test_an_address_needs_no_port_and_its_secrets_are_not_shown():
-    connection = ky.Client("https://user:hunter2@[::1]/fl?accessToken=hunter2").container.transport()._connection
+    connection = (
+        ky.Client("https://user:hunter2@[::1]/fl?accessToken=hunter2").container.transport()._connection
+    )
     assert (connection._http.host, connection._http.port, "hunter2" in str(connection)) == ("::1", 443, False)

@@ -31,7 +31,9 @@ def run(container, folder, iterations, model=MODEL):
 def test_a_resumed_job_ends_as_an_unbroken_one(build, tmp_path):
     whole = run(build(**SETTINGS), tmp_path / "whole", 6)
     run(build(**SETTINGS), tmp_path / "broken", 2)
-    assert run(build(**SETTINGS), tmp_path / "broken", 4).model.encoded == whole.model.encoded
+    assert (
+        run(build(**SETTINGS), tmp_path / "broken", 4).model.encoded.checksum == whole.model.encoded.checksum
+    )
     assert sorted(path.name for path in (tmp_path / "broken/commits").iterdir()) == [
         "000004",
         "000005",
@@ -107,7 +109,7 @@ def test_a_full_disk_fails_the_commit_and_keeps_the_last(build, tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert federation.job.commit is first
         federation.job.resume()
-        assert federation.iterate({"a": train}).model.encoded == expected.model.encoded
+        assert federation.iterate({"a": train}).model.encoded.checksum == expected.model.encoded.checksum
 
 
 KILLED = """
