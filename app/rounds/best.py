@@ -9,8 +9,8 @@ from ...config.settings import BestSettings
 from ..errors import StateError, TensorError, suggest
 from ..state.store import StateStore
 from ..tensors.encoded import encode
+from ..tensors.files import metadata_of
 from ..tensors.model import Model
-from ..tensors.wire import metadata_in
 from .evaluations import Scores, Source
 
 logger = logging.getLogger("kernelyard")
@@ -89,11 +89,11 @@ class BestKeeper:
 
     def _read(self, latest: int) -> Best | None:
         """One that was chosen by other settings, or in a job that has started afresh, doesn't count."""
-        data = self._store.get(BEST) if latest else None
+        data = self._store.view(BEST) if latest else None
         if data is None:
             return None
         try:
-            best = Best.model_validate_json(metadata_in(data)[_KEY])
+            best = Best.model_validate_json(metadata_of(data)[_KEY])
         except (KeyError, TensorError, ValueError):
             raise StateError(
                 f"{BEST} in {self._store} is damaged. Move it away to go on without it"

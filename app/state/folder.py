@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import Problem, SettingsError, StateError
-from ..files import as_state_error, only_writer, sync_folder, write_file
+from ..files import as_state_error, mapped, only_writer, sync_folder, write_file
 from ..tensors.encoded import encode
 from ..tensors.files import read_model
 from .store import Manifest, Snapshot, StateStore
@@ -128,6 +128,11 @@ class FolderStore(StateStore):
             return None
         except OSError as error:
             raise StateError(f"can't read {name} in {self}: {error}") from error
+
+    def view(self, name: str) -> memoryview | None:
+        with as_state_error(f"read {name} in {self}"), suppress(FileNotFoundError):
+            return mapped(self.folder / name)
+        return None
 
     def delete(self, name: str) -> None:
         path = self.folder / name

@@ -96,6 +96,11 @@ class StateStore(Configurable, ABC):
     def get(self, name: str) -> bytes | None:
         """Returns a document, or None if there is none of that name."""
 
+    def view(self, name: str) -> memoryview | None:
+        """Returns a document that may be large. A store that can map it takes no memory for it."""
+        data = self.get(name)
+        return None if data is None else memoryview(data)
+
     @abstractmethod
     def delete(self, name: str) -> None:
         """Removes a document, if it is there."""

@@ -5,12 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
 from ..errors import TensorError
-from .model import Array, dtype_of
+from ..files import mapped
+from .model import Array
 from .spec import TensorSpec
-from .wire import DTYPES
+from .wire import DTYPES, decode
 
 
 def read_specs(path: Path) -> list[TensorSpec]:
@@ -20,9 +22,18 @@ def read_specs(path: Path) -> list[TensorSpec]:
 
 
 def read_model(path: Path) -> dict[str, Array]:
-    with opened(path) as file:
-        dtypes = {spec.name: dtype_of(spec.dtype) for spec in _specs(file, path)}
-        return {name: file.get_tensor(name).view(dtype) for name, dtype in dtypes.items()}
+    """Returns a file's tensors by name. They are read-only and mapped from it, so they take no memory."""
+    try:
+        return dict(sorted(decode(mapped(path)).items()))
+    except (OSError, TensorError) as error:
+        raise TensorError(f"{path} can't be read as a safetensors file: {error}") from error
+
+
+def metadata_of(data: memoryview) -> dict[str, str]:
+    """Returns the metadata of a whole file. Raises a `TensorError` if the file is malformed."""
+    decode(data)
+    header = from_json(bytes(data[8 : 8 + int.from_bytes(data[:8], "little")]))
+    return dict(header.get("__metadata__") or {})
 
 
 def _specs(file: Any, path: Path) -> list[TensorSpec]:
