@@ -94,6 +94,10 @@ class Refusal(KernelyardError):
         return self.message
 
 
+class TooLargeForProxy(Refusal):
+    """A proxy, and not the server, turned down a request's body with status 413. A smaller one may pass."""
+
+
 @contextmanager
 def ignoring(*codes: str) -> Iterator[None]:
     """End the block quietly at a refusal with one of these codes."""

@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 
 from ...config.client import ClientSettings
 from ...config.secrets import masked
-from ..errors import ConnectionFailed, Refusal, TensorError
+from ..errors import ConnectionFailed, Refusal, TensorError, TooLargeForProxy
 from .tls import context_for, is_distrust, refusal_advice, refuses_certificate
 
 _WAIT = 20
@@ -52,6 +52,7 @@ class Connection:
 
         The body is bytes, or else pieces of the `Content-Length` that the headers give. This raises the
         server's `Refusal`, an `OSError` for trouble that may pass, or else a `ConnectionFailed`.
+        A proxy's 413 is a `TooLargeForProxy`, which is a `Refusal` with the code `too_large`.
         """
         try:
             response = self._send(method, self._prefix + path, dict(headers), body)
@@ -106,6 +107,8 @@ class Connection:
             about = json.loads(text)
             return Refusal(about["code"], about["message"], about["retry_after"])
         except (ValueError, LookupError, TypeError):
+            if response.status == 413:
+                return TooLargeForProxy("too_large", f"a proxy before {self} refuses a body this large (413)")
             answer = f"status {response.status}, {text[:200]!r}"
             return ConnectionFailed(f"{self} is no Kernelyard service, or a proxy refused: {answer}")
 
