@@ -19,7 +19,7 @@ class Accumulator(ABC):
     def add(self, update: Model, weight: float) -> None:
         """Takes an update, which is a `TensorSource` or any other mapping of names to arrays.
 
-        To refuse it, raise a `TensorError` and leave no trace. Keep none of its arrays.
+        To refuse it, raise a `TensorError` and leave no trace. Keep none of its arrays, unless it is `Owned`.
         """
 
     @abstractmethod

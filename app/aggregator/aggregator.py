@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Self
 
 from ...config.settings import Settings
@@ -11,6 +10,7 @@ from ..kernels.aggregation.kernel import AggregationKernel
 from ..kernels.compiled import all_finite
 from ..pool import Pool
 from ..tensors.model import Array, Model, Shapes, as_model, specs_of
+from ..tensors.space import Space
 from .accumulator import checked_weight
 from .by_kernels import KernelAccumulator
 from .groups import group_tensors
@@ -18,12 +18,15 @@ from .layout import Layout
 from .treatments import Lookup, treatments_of
 from .version import Version
 
+_BYTES_A_THREAD = 32 << 20  # about the most that the work on one shard takes
+
 
 class Aggregator:
     """Combines updates with each tensor's aggregation kernel, and applies its optimizer kernel.
 
     It is safe under threads. It never keeps or changes the caller's arrays, and those that it
     returns are read-only. With `gradients`, the aggregate is a gradient and not a model.
+    Its arrays come from `space`, or else from a space of its own that `compute.memory` bounds.
     """
 
     version: Version
@@ -40,7 +43,7 @@ class Aggregator:
         optimizer_kernels: Lookup,
         pool: Pool,
         buffers: Iterable[str] = (),
-        spill_dir: Path | None = None,
+        space: Space | None = None,
     ) -> None:
         model = as_model(model)
         if not model:
@@ -51,9 +54,13 @@ class Aggregator:
         self._gradients = gradients
         self._families = aggregation_kernels, optimizer_kernels
         self._pool = pool
-        self._spill_dir = spill_dir
+        self._space = space or Space(settings.compute.memory)
         self._lock = threading.RLock()
+        if settings.compute.threads is None:
+            pool.threads = min(pool.threads, max(2, settings.compute.memory // _BYTES_A_THREAD))
         self.restore(model, {})
+        if space is None:  # its caller keeps its own arrays, so the sums are sure to be needed
+            self.accumulator.warm_up()
 
     @property
     def model(self) -> dict[str, Array]:
@@ -116,12 +123,9 @@ class Aggregator:
         with self._lock:
             model = self._shapes.checked(model, all_finite)
             self.groups = group_tensors(self.treatments, self._settings, *self._families, state)
-            self._layout = Layout(self.treatments, self.groups, self._pool)
+            self._layout = Layout(self.treatments, self.groups, self._pool, self._space)
             self.version = Version.load(self._layout, model, state)
-            memory = self._settings.compute.memory
-            self.accumulator = KernelAccumulator(
-                self._layout, model, self.version.frozen, memory, self._spill_dir
-            )
+            self.accumulator = KernelAccumulator(self._layout, model, self.version.frozen)
 
     def close(self) -> None:
         """Releases the threads and the stored updates now, and not when it is collected."""

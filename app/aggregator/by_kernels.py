@@ -1,38 +1,36 @@
 """The accumulator that gives each tensor to its aggregation kernel."""
 
 import math
-import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import CommitError, RegistrationError, StateError, TensorError
-from ..kernels.compiled import all_finite, all_within, convert
+from ..errors import CommitError, TensorError
+from ..files import as_state_error
+from ..kernels.compiled import all_finite, all_within
 from ..kernels.optimizers.kernel import Skip
-from ..tensors.model import Array, Model, Summed, dtype_of
-from ..tensors.source import TensorSource
+from ..tensors.model import Array, Model, Owned, Summed
 from .accumulator import Accumulator, checked_weight
+from .aggregate import Aggregate
 from .groups import Group, Shard, Tensors
 from .layout import Layout
-from .tallies import Copies, Sums, tallies_for
+from .tallies import Copies, Sums, tally_for
+
+_KEEP = "keep the updates that are past compute.memory"
 
 
 class KernelAccumulator(Accumulator):
     """Keeps running sums for streaming kernels, and copies for collecting ones. `clear` makes it as new.
 
-    An update's values for the `frozen` tensors are only checked. Copies past `memory` bytes go to an
-    unnamed file in `spill_dir`.
+    An update's values for the `frozen` tensors are only checked. One that is `Owned` may be kept as it is.
     """
 
-    def __init__(
-        self, layout: Layout, model: Model, frozen: Model, memory: int, spill_dir: Path | None
-    ) -> None:
+    def __init__(self, layout: Layout, model: Model, frozen: Model) -> None:
         self._layout = layout
         self._frozen = frozen
         self._limits = _limits_for(layout.groups, model)
-        self._tallies = tallies_for(layout.groups, memory, spill_dir)
+        self._tallies = {group: tally_for(group, layout.space) for group in layout.groups}
         self._total_weight = 0.0
         self._order: Sequence[int] = ()
         self.count = 0
@@ -49,13 +47,26 @@ class KernelAccumulator(Accumulator):
         tensors = self._layout.tensors(update)
 
         def check(group: Group, shard: Shard) -> None:
-            if not all_within(shard.read(tensors), self._limits[group]):
-                raise self._too_large(shard, tensors, self._limits[group])
+            values = shard.read(tensors)
+            if not all_within(values, self._limits[group]):
+                raise _too_large(group, shard, values, self._limits[group])
 
         self._layout.each_shard(check, self._limits, 1)
-        self.add_all([tensors], [checked_weight(weight)])
+        self.add_all([tensors], [checked_weight(weight)], owned=isinstance(update, Owned))
 
-    def add_all(self, updates: list[Tensors], given_weights: list[float]) -> None:
+    def reserve(self, count: int, owned: bool = False) -> None:
+        """Makes room for `count` more updates. Raises a `StateError` if the disk has none."""
+        with as_state_error(_KEEP):
+            for tally in self._tallies.values():
+                tally.reserve(count, owned)
+
+    def warm_up(self) -> None:
+        """Takes memory for the sums now, if the budget has it, so that the first iteration needn't wait."""
+        for tally in self._tallies.values():
+            if isinstance(tally, Sums):
+                tally.warm_up()
+
+    def add_all(self, updates: list[Tensors], given_weights: list[float], owned: bool = False) -> None:
         """Takes every update or none."""
         count = len(updates)
         total_weight = sum(given_weights, self._total_weight)
@@ -66,25 +77,22 @@ class KernelAccumulator(Accumulator):
 
         def take(group: Group, shard: Shard) -> None:
             if not tallies[group].take(shard, updates, weights[group]):
-                raise self._not_finite(shard, updates)
+                raise _not_finite(group, shard, updates)
 
         def settle(group: Group, shard: Shard) -> None:
             tallies[group].settle(shard, updates, weights[group])
 
-        try:
-            for tally in tallies.values():
-                tally.reserve(count)
+        self.reserve(count, owned)
+        with as_state_error(_KEEP):
             self._layout.each_shard(take, tallies, count)
-        except OSError as error:
-            raise StateError(f"updates past compute.memory can't be kept on disk: {error}") from error
-        if unsettled := [group for group, tally in tallies.items() if tally.unsettled(count)]:
+        if unsettled := [group for group, tally in tallies.items() if tally.unsettled]:
             try:
                 self._layout.each_shard(settle, unsettled, count)
             except BaseException:  # as from Ctrl-C: half-folded sums must never be committed
                 self.clear()
                 raise
         for group, tally in tallies.items():
-            tally.accept(weights[group])
+            tally.accept(updates, weights[group])
         self._total_weight = total_weight
         self.count += count
 
@@ -107,7 +115,7 @@ class KernelAccumulator(Accumulator):
         """Tells kernels that choose among updates which to prefer. By default they go by arrival."""
         self._order = order
 
-    def result(self) -> "Aggregate":
+    def result(self) -> Aggregate:
         """Returns the aggregate, which is worked out as it is read, and so must be read before `clear`."""
         if not self.count:
             raise CommitError("there are no updates to commit")
@@ -167,26 +175,21 @@ class KernelAccumulator(Accumulator):
             chosen |= dict.fromkeys(panel, verdict)
         return chosen
 
-    def _too_large(self, shard: Shard, update: Tensors, limit: float) -> TensorError:
-        named = zip(self._layout.grouped_names[shard.tensors], update[shard.tensors], strict=True)
-        name, array = next((name, array) for name, array in named if not all_within(array, limit))
-        what = (
-            f"is above {limit:g}, which would overflow in the commit"
-            if all_finite(array)
-            else "is not finite"
-        )
-        return TensorError(f"tensor {name!r} holds a value that {what}")
 
-    def _not_finite(self, shard: Shard, updates: list[Tensors]) -> TensorError:
-        names = self._layout.grouped_names[shard.tensors]
-        number, name = next(
-            (number, name)
-            for number, update in enumerate(updates, 1)
-            for name, array in zip(names, update[shard.tensors], strict=True)
-            if not all_finite(array)
-        )
-        which = f" of update {number}" if len(updates) > 1 else ""
-        return TensorError(f"tensor {name!r}{which} holds a value that is not finite")
+def _too_large(group: Group, shard: Shard, values: Array, limit: float) -> TensorError:
+    sizes = np.abs(values.astype(np.float64)).ravel()
+    flags = sizes > limit
+    is_finite = math.isfinite(sizes[flags.argmax()])
+    what = f"is above {limit:g}, which would overflow in the commit" if is_finite else "is not finite"
+    return TensorError(f"tensor {group.culprit(shard, flags)!r} holds a value that {what}")
+
+
+def _not_finite(group: Group, shard: Shard, updates: list[Tensors]) -> TensorError:
+    numbered = enumerate(map(shard.read, updates), 1)
+    number, values = next((number, values) for number, values in numbered if not all_finite(values))
+    name = group.culprit(shard, ~np.isfinite(values))
+    which = f" of update {number}" if len(updates) > 1 else ""
+    return TensorError(f"tensor {name!r}{which} holds a value that is not finite")
 
 
 def _limits_for(groups: list[Group], model: Model) -> dict[Group, float]:
@@ -202,51 +205,3 @@ def _limits_for(groups: list[Group], model: Model) -> dict[Group, float]:
         for group, limit in limits.items()
         if all(all_within(model[spec.name], limit) for spec in group.specs)
     }
-
-
-class Aggregate(TensorSource):
-    """What the kernels make of the updates.
-
-    The optimizer takes it shard by shard, so that it never stands whole in memory.
-    """
-
-    def __init__(
-        self, layout: Layout, frozen: Model, reduce: Callable[[Group, Shard], Any], count: int
-    ) -> None:
-        super().__init__(layout.specs)
-        self._layout = layout
-        self._reduce = reduce
-        self._whole: dict[Group, Array] = {}
-        self._tensors = dict(frozen)
-        self._lock = threading.Lock()
-        self.count = count
-
-    def of_shard(self, group: Group, shard: Shard) -> Any:
-        """Returns one shard, as an array or the like."""
-        if group in self._whole:
-            return shard.of(self._whole[group])
-        values = self._reduce(group, shard)
-        if np.shape(values) != shard.shape:
-            choice = group.treatment.aggregation
-            raise RegistrationError(
-                f"{choice} gave shape {np.shape(values)} for updates of shape {shard.shape}"
-            )
-        return values
-
-    def read(self, name: str, span: slice) -> Array:
-        with self._lock:
-            if not self._whole:
-                self._work_out()
-        return self._tensors[name].reshape(-1)[span]
-
-    def _work_out(self) -> None:
-        groups = [group for group in self._layout.groups if group.aggregation]
-        whole = {group: np.empty(group.size, dtype_of(group.dtype)) for group in groups}
-
-        def fill(group: Group, shard: Shard) -> None:
-            with np.errstate(all="ignore"):
-                convert(self.of_shard(group, shard), shard.of(whole[group]))
-
-        self._layout.each_shard(fill, groups, self.count)
-        self._whole = whole
-        self._tensors |= {name: view for group, flat in whole.items() for name, view in group.split(flat)}

@@ -16,6 +16,7 @@ from ..kernels.kernel import Kernel
 from ..kernels.optimizers.kernel import OptimizerKernel, Skip
 from ..tensors.model import Array, Model
 from ..tensors.source import TensorSource
+from ..tensors.space import UNBOUNDED, Space
 from ..tensors.spec import TensorSpec
 from .treatments import Lookup, Treatment
 
@@ -106,9 +107,19 @@ class Group:
         """Optimizer state is stored as `kind/slot/tensor`, which doesn't depend on the grouping."""
         return f"{self.treatment.optimizer and self.treatment.optimizer.kind}/{slot}/"
 
-    def join(self, tensors: Model, prefix: str = "") -> Array:
+    def join(self, tensors: Model, prefix: str = "", space: Space = UNBOUNDED) -> Array:
         """Returns a flat copy of this group's tensors."""
-        return np.concatenate([tensors[prefix + spec.name] for spec in self.specs], axis=None)
+        arrays = [tensors[prefix + spec.name] for spec in self.specs]
+        return np.concatenate(arrays, axis=None, out=space.empty(self.size, arrays[0].dtype))
+
+    def culprit(self, shard: Shard, flags: Array) -> str:
+        """Returns the name of the first tensor that has one of a shard's flagged values."""
+        place = shard.span.start + int(flags.argmax())
+        return next(name for name, span, _ in self._layout if place < span.stop)
+
+    @property
+    def has_large_tensors(self) -> bool:
+        return self.size >= _SMALL * len(self.specs)
 
     def split(self, flat: Array) -> Iterator[tuple[str, Array]]:
         """Yields each tensor's name and view."""

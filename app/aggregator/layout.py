@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ..pool import Pool
 from ..tensors.model import Model, Shapes
 from ..tensors.source import TensorSource
+from ..tensors.space import Space
 from .groups import Group, Pieces, Shard, Tensors
 from .treatments import Treatment
 
@@ -12,12 +13,15 @@ _WORTH_THREADS = 1 << 18  # values; for fewer, waking a thread costs more than i
 
 
 class Layout:
-    """The groups of a model, and the threads that work through their shards."""
+    """The groups of a model, the threads that work through their shards, and the room for their arrays."""
 
-    def __init__(self, treatments: Sequence[Treatment], groups: list[Group], pool: Pool) -> None:
+    def __init__(
+        self, treatments: Sequence[Treatment], groups: list[Group], pool: Pool, space: Space
+    ) -> None:
         self.specs = [treatment.spec for treatment in treatments]
         self.groups = groups
         self.pool = pool
+        self.space = space
         self.shapes = Shapes(self.specs)
         self.names = [spec.name for spec in self.specs]
         self.grouped_names = [spec.name for group in groups for spec in group.specs]

@@ -5,11 +5,10 @@ every shard has passed, so a refused one leaves no trace.
 """
 
 import os
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain, islice
-from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
@@ -17,11 +16,12 @@ from ..errors import RegistrationError
 from ..kernels.aggregation.kernel import CollectingKernel, StreamingKernel
 from ..kernels.compiled import all_finite
 from ..tensors.model import Array, Summed, read_only
+from ..tensors.space import Space
 from .groups import Group, Shard, Tensors
 
 Updates = Sequence[Tensors]
 
-_BATCH = 32  # bounds the packed copies of small tensors that are alive at once
+_BATCH = 32  # bounds the owned updates that wait, and the packed copies of small tensors
 
 
 class Tally:
@@ -31,21 +31,22 @@ class Tally:
         self.group = group
         self.weights: list[float] = []
 
-    def reserve(self, count: int) -> None:
-        """Makes room for `count` more updates."""
+    def reserve(self, count: int, owned: bool) -> None:
+        """Gets ready to take `count` more updates. If they are `owned`, it may keep their arrays."""
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
         """Takes a shard of each update. Returns False if a value is not finite."""
         return all(all_finite(shard.read(update)) for update in updates)
 
-    def unsettled(self, count: int) -> bool:
-        """Whether `count` updates that were taken need `settle` before they are accepted."""
+    @property
+    def unsettled(self) -> bool:
+        """Whether the updates that were taken need `settle` before they are accepted."""
         return False
 
     def settle(self, shard: Shard, updates: Updates, weights: Array) -> object:
         """Does the part of taking that can't be undone."""
 
-    def accept(self, weights: Array) -> None:
+    def accept(self, updates: Updates, weights: Array) -> None:
         self.weights += weights.tolist()
 
     def export(self) -> dict[str, Array]:
@@ -64,122 +65,173 @@ class Tally:
 class Sums(Tally):
     """Running sums for a streaming kernel.
 
-    A pass over float64 sums moves more memory than an update does, so a few updates wait as copies
-    and are folded together. Sums that hold nothing yet can be spoilt at no cost, so the first fold
-    is its own check. Later ones are checked first, and folded when they are settled.
+    A pass over float64 sums moves more memory than an update does, so updates wait and are folded together.
+    Those that are owned wait as they are, and a few others as copies. If all can wait until the commit, the
+    sums never exist but for one shard. Sums that hold nothing yet can be spoilt at no cost, so the first
+    fold is its own check. Later ones are checked first, and folded when they are settled.
     """
 
-    def __init__(self, group: Group, kernel: StreamingKernel) -> None:
+    def __init__(self, group: Group, kernel: StreamingKernel, space: Space) -> None:
         super().__init__(group)
         self.kernel = kernel
-        # Filled, so that the first iteration doesn't wait for their pages.
-        self._sums = {name: np.full(group.size, 0, dtype) for name, dtype in kernel.workspaces.items()}
-        waiting = 7 if np.dtype(group.dtype).itemsize <= 2 else 3  # narrow copies are cheaper to keep
-        self._rows = list(np.empty((waiting, group.size), group.dtype))
+        self._space = space
+        self._sums: dict[str, Array] = {}
+        self._rows: list[Array] = []  # reused, as fresh pages cost more than the copy into them
+        self._max_copies = 7 if np.dtype(group.dtype).itemsize <= 2 else 3  # narrow ones are cheaper to keep
+        self._waiting: list[Callable[[Shard], Array]] = []
+        self._copies = 0
         self._folded = 0
+        self._plan: Literal["keep", "copy", "fold"] = "fold"
+
+    def warm_up(self) -> None:
+        for name, dtype in self.kernel.workspaces.items():
+            if (sums := self._space.in_memory(self.group.size, dtype)) is not None:
+                sums.fill(0)
+                self._sums[name] = sums
+        rows = self._space.in_memory((self._max_copies, self.group.size), self.group.dtype)
+        self._rows = [] if rows is None else list(rows)
+
+    def reserve(self, count: int, owned: bool) -> None:
+        if owned and self.group.has_large_tensors and len(self._waiting) + count <= _BATCH:
+            self._plan = "keep"
+        elif len(self._waiting) + count <= self._max_copies:
+            self._plan = "copy"
+            while len(self._rows) < self._copies + count:
+                self._rows.append(self._space.empty(self.group.size, self.group.dtype))
+        else:
+            self._plan = "fold"
+            self._make_sums()
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
-        if self._can_wait(len(updates)):
-            free = self._rows[len(self.weights) - self._folded :]
-            return all(map(shard.copy_if_finite, updates, free))
-        if self._folded:
-            return super().take(shard, updates, weights)
-        return self.settle(shard, updates, weights)
+        if self._plan == "copy":
+            return all(map(shard.copy_if_finite, updates, self._rows[self._copies :]))
+        if self._plan == "fold" and not self._folded:
+            return self.settle(shard, updates, weights)
+        return super().take(shard, updates, weights)
 
-    def unsettled(self, count: int) -> bool:
-        return self._folded > 0 and not self._can_wait(count)
+    @property
+    def unsettled(self) -> bool:
+        return self._plan == "fold" and self._folded > 0
 
     def settle(self, shard: Shard, updates: Updates, weights: Array) -> bool:
         sums = self._workspace(shard)
         if not self._folded:
             for array in sums.values():
                 array[...] = 0
-        waiting = self.weights[self._folded :]
-        arrays = chain(map(shard.of, self._rows[: len(waiting)]), map(shard.read, updates))
-        weights = np.concatenate([waiting, weights])
-        folds = [
-            self.kernel.fold(list(islice(arrays, _BATCH)), weights[start : start + _BATCH], sums)
-            for start in range(0, len(weights), _BATCH)
-        ]
         # Sums of finite values can overflow too. That is for the commit to find.
-        return all(folds) or super().take(shard, updates, weights)
+        return self._fold(shard, updates, weights, sums) or super().take(shard, updates, weights)
 
-    def accept(self, weights: Array) -> None:
-        waits = self._can_wait(len(weights))
-        super().accept(weights)
-        if not waits:
-            self._folded = len(self.weights)
+    def accept(self, updates: Updates, weights: Array) -> None:
+        super().accept(updates, weights)
+        if self._plan == "fold":
+            self._all_folded()
+        elif self._plan == "keep":
+            self._waiting += [partial(Shard.read, model=update) for update in updates]
+        else:
+            rows = self._rows[self._copies : self._copies + len(updates)]
+            self._waiting += [partial(Shard.of, flat=row) for row in rows]
+            self._copies += len(rows)
 
     def clear(self) -> None:
         super().clear()
-        self._folded = 0
+        self._all_folded()
+
+    def close(self) -> None:
+        super().close()
+        self._sums = {}
+        self._rows = []
 
     def result(self, shard: Shard, total_weight: float) -> Any:
-        """Returns a shard of the aggregate. Call it once for each shard, and then call `clear`."""
-        self._fold_waiting(shard)
-        return self.kernel.finish(self._workspace(shard), total_weight)
+        """Returns a shard of the aggregate, and changes nothing."""
+        return self.kernel.finish(self._sums_of_all(shard), total_weight)
 
     def export(self) -> dict[str, Array]:
-        """Returns a copy of the sums, by `slot/tensor`. Call `clear` afterwards."""
-        for shard in self.group.shards:
-            self._fold_waiting(shard)
-        return {
-            f"{slot}/{name}": a
-            for slot, flat in self._sums.items()
-            for name, a in self.group.split(flat.copy())
-        }
+        """Returns a copy of the sums, by `slot/tensor`."""
+        group = self.group
+        whole = {slot: self._space.empty(group.size, dtype) for slot, dtype in self.kernel.workspaces.items()}
+        for shard in group.shards:
+            for slot, sums in self._sums_of_all(shard).items():
+                shard.of(whole[slot])[...] = sums
+        return {f"{slot}/{name}": array for slot, flat in whole.items() for name, array in group.split(flat)}
 
     def merge(self, sums: Summed, weight: float) -> None:
         """Takes one update of `weight`, and adds the sums that it carries."""
-        others = {slot: self.group.join(sums, f"{slot}/") for slot in self._sums if sums}
+        self._make_sums()
+        others = {slot: self.group.join(sums, f"{slot}/", self._space) for slot in self._sums if sums}
         for shard in self.group.shards:
-            if not self._folded or self._folded < len(self.weights):
-                self._fold_waiting(shard)
+            if self._waiting or not self._folded:
+                self.settle(shard, [], np.empty(0))
             if sums:
                 other = {slot: shard.of(flat) for slot, flat in others.items()}
                 self.kernel.merge(
                     other, sums.weight if self.kernel.weighted else sums.count, self._workspace(shard)
                 )
         self.weights.append(weight if self.kernel.weighted else 1.0)
+        self._all_folded()
+
+    def _sums_of_all(self, shard: Shard) -> dict[str, Array]:
+        if not self._folded:
+            sums = {name: np.zeros(shard.shape, dtype) for name, dtype in self.kernel.workspaces.items()}
+        elif self._waiting:
+            sums = {name: array.copy() for name, array in self._workspace(shard).items()}
+        else:
+            return self._workspace(shard)
+        self._fold(shard, [], np.empty(0), sums)
+        return sums
+
+    def _fold(self, shard: Shard, updates: Updates, weights: Array, sums: dict[str, Array]) -> bool:
+        """Adds the waiting updates to the sums, and then these."""
+        arrays = chain((read(shard) for read in self._waiting), map(shard.read, updates))
+        weights = np.concatenate([self.weights[self._folded :], weights])
+        folds = [
+            self.kernel.fold(list(islice(arrays, _BATCH)), weights[start : start + _BATCH], sums)
+            for start in range(0, len(weights), _BATCH)
+        ]
+        return all(folds)
+
+    def _all_folded(self) -> None:
         self._folded = len(self.weights)
+        self._waiting = []
+        self._copies = 0
 
-    def _fold_waiting(self, shard: Shard) -> None:
-        self.settle(shard, [], np.empty(0))
-
-    def _can_wait(self, count: int) -> bool:
-        return len(self.weights) - self._folded + count <= len(self._rows)
+    def _make_sums(self) -> None:
+        for name, dtype in self.kernel.workspaces.items():
+            if name not in self._sums:
+                self._sums[name] = self._space.empty(self.group.size, dtype)
 
     def _workspace(self, shard: Shard) -> dict[str, Array]:
         return {name: shard.of(flat) for name, flat in self._sums.items()}
 
 
 class Copies(Tally):
-    """Every update, for a collecting kernel. The first `in_memory` stay there, and the rest go to disk."""
+    """Every update, for a collecting kernel. Those for which the space has no memory share one file."""
 
-    def __init__(self, group: Group, kernel: CollectingKernel, in_memory: int, folder: Path | None) -> None:
+    def __init__(self, group: Group, kernel: CollectingKernel, space: Space) -> None:
         super().__init__(group)
         self.kernel = kernel
-        self._in_memory = in_memory
-        self._folder = folder
+        self._space = space
         self._dtype = np.dtype(group.dtype)
         self._rows: list[Array] = []  # reused, as fresh pages cost more than the copy into them
         self._spill: IO[bytes] | None = None
 
-    def reserve(self, count: int) -> None:
-        wanted = len(self.weights) + count
-        missing = min(wanted, self._in_memory) - len(self._rows)
-        if missing > 0:
-            self._rows += list(np.empty((missing, self.group.size), self._dtype))
-        if wanted > self._in_memory and self._spill is None:
-            self._spill = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+    def reserve(self, count: int, owned: bool) -> None:
+        missing = len(self.weights) + count - len(self._rows)
+        while missing > 0 and self._spill is None:
+            row = self._space.in_memory(self.group.size, self._dtype)
+            if row is None:
+                self._spill = self._space.new_file()
+            else:
+                self._rows.append(row)
+                missing -= 1
 
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
+        in_memory = len(self._rows)
         for row, update in enumerate(updates, len(self.weights)):
-            if row < self._in_memory:
+            if row < in_memory:
                 if not shard.copy_if_finite(update, self._rows[row]):
                     return False
             elif all_finite(values := shard.read(update)):
-                self._write(values, (row - self._in_memory) * self.group.size + shard.span.start)
+                self._write(values, (row - in_memory) * self.group.size + shard.span.start)
             else:
                 return False
         return True
@@ -214,20 +266,12 @@ class Copies(Tally):
             offset += written
 
 
-def tallies_for(groups: list[Group], memory: int, spill_dir: Path | None) -> dict[Group, Tally]:
-    """Returns a tally for each group. Those that keep copies share `memory` bytes."""
-    collected = [group for group in groups if isinstance(group.aggregation, CollectingKernel)]
-    update_bytes = sum(group.size * np.dtype(group.dtype).itemsize for group in collected)
-    in_memory = memory // max(1, update_bytes)
-
-    def tally(group: Group) -> Tally:
-        match group.aggregation:
-            case StreamingKernel() as kernel:
-                return Sums(group, kernel)
-            case CollectingKernel() as kernel:
-                return Copies(group, kernel, in_memory, spill_dir)
-            case None:
-                return Tally(group)
-        raise RegistrationError(f"{group.aggregation!r} is neither a StreamingKernel nor a CollectingKernel")
-
-    return {group: tally(group) for group in groups}
+def tally_for(group: Group, space: Space) -> Tally:
+    match group.aggregation:
+        case StreamingKernel() as kernel:
+            return Sums(group, kernel, space)
+        case CollectingKernel() as kernel:
+            return Copies(group, kernel, space)
+        case None:
+            return Tally(group)
+    raise RegistrationError(f"{group.aggregation!r} is neither a StreamingKernel nor a CollectingKernel")

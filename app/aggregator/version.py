@@ -10,7 +10,8 @@ from ..errors import CommitError
 from ..kernels.compiled import all_finite, convert
 from ..kernels.optimizers.kernel import Skip
 from ..tensors.model import Array, Model, read_only
-from .by_kernels import Aggregate
+from ..tensors.space import Space
+from .aggregate import Aggregate
 from .groups import Group, Shard
 from .layout import Layout
 
@@ -25,17 +26,21 @@ class Part:
     steps: int
 
     @classmethod
-    def load(cls, group: Group, model: Model, stored: Model) -> "Part":
+    def load(cls, group: Group, model: Model, stored: Model, space: Space) -> "Part":
+        weights = group.join(model, "", space)
         state = {
-            slot: group.join(stored, group.prefix(slot)) if group.steps else np.zeros(group.size, dtype)
+            slot: group.join(stored, group.prefix(slot), space)
+            if group.steps
+            else space.zeros(group.size, dtype)
             for slot, dtype in group.optimizer.workspaces.items()
         }
-        return cls(group, group.join(model), state, group.steps)
+        return cls(group, weights, state, group.steps)
 
-    def successor(self) -> "Part":
-        """Returns space for the next version, which `fill` fills."""
-        state = {slot: np.empty_like(array) for slot, array in self.state.items()}
-        return Part(self.group, np.empty_like(self.weights), state, self.steps + 1)
+    def successor(self, space: Space) -> "Part":
+        """Returns room for the next version, which `fill` fills."""
+        weights = space.empty(self.group.size, self.weights.dtype)
+        state = {slot: space.empty(self.group.size, array.dtype) for slot, array in self.state.items()}
+        return Part(self.group, weights, state, self.steps + 1)
 
     def fill(self, old: "Part", shard: Shard, aggregate: Any, is_gradient: bool) -> None:
         """Takes the optimizer's step from `old`, for one shard."""
@@ -53,14 +58,10 @@ class Part:
                 else:
                     aggregate = np.subtract(convert(weight, gradient), aggregate, out=gradient)
             optimizer.step(weight, aggregate, state, self.steps)
-        if not all(map(all_finite, [weight, *state.values()])):
-            raise CommitError(f"tensor {self._culprit(shard)!r} overflows {self.group.dtype} in this commit")
-
-    def _culprit(self, shard: Shard) -> str:
-        bad = np.zeros(self.group.size, bool)
-        for flat in (self.weights, *self.state.values()):
-            bad[shard.span] |= ~np.isfinite(flat[shard.span])
-        return next(name for name, flags in self.group.split(bad) if flags.any())
+        for array in weight, *state.values():
+            if not all_finite(array):
+                name = self.group.culprit(shard, ~np.isfinite(array))
+                raise CommitError(f"tensor {name!r} overflows {self.group.dtype} in this commit")
 
 
 class Version:
@@ -75,7 +76,7 @@ class Version:
 
     @classmethod
     def load(cls, layout: Layout, model: Model, state: Model) -> "Version":
-        return cls(layout, {group: Part.load(group, model, state) for group in layout.groups})
+        return cls(layout, {group: Part.load(group, model, state, layout.space) for group in layout.groups})
 
     @property
     def model(self) -> dict[str, Array]:
@@ -101,7 +102,7 @@ class Version:
     def step(self, aggregate: Model, is_gradient: bool) -> "Version":
         """Returns the version that an aggregate leads to. Raises a `CommitError` if that overflows."""
         old = self._parts
-        new = {group: part.successor() for group, part in old.items() if group.aggregation}
+        new = {group: part.successor(self._layout.space) for group, part in old.items() if group.aggregation}
         fused = aggregate if isinstance(aggregate, Aggregate) else None
         tensors = [] if fused else self._layout.tensors(aggregate)
 

@@ -110,6 +110,9 @@ class Participant(Attendee):
                 raise
 
     def evaluation(self, model: Model, iteration: int, assignment: Assignment) -> Steps[None]:
+        finished = self._memory.finished
+        if finished and finished.iteration <= iteration:
+            self._memory.finished = finished = None  # nobody can ask for it now, and it is a model's size
         if self._evaluate is None or any(stage.withholds for stage, _ in self._halves(assignment)[1]):
             return
         plan = plan_of(assignment)

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from ..errors import ConnectionFailed, KernelyardError, TaskError, escaped
 from ..messages.metrics import forget_warnings
 from ..messages.requests import Assignment, GetModel, Leave
-from ..tensors.model import Array
+from ..tensors.model import Array, writable
 from .heartbeats import Heartbeats
 from .participant import Attendee
 from .transport import Transport
@@ -39,7 +39,7 @@ def attend_to_the_end(attendee: Attendee, transport: Transport) -> dict[str, Arr
             raise
         final = transport.call(GetModel())
         Turn(attendee.evaluation(final.tensors, final.iteration, assignment), transport).run()
-        return dict(final.tensors)
+        return writable(final.tensors)
 
 
 def _take_turns(attendee: Attendee, transport: Transport, heartbeats: Heartbeats) -> Assignment:

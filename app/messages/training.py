@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from ...config.options import validate
 from ..errors import SettingsError, TaskError, suggest
-from ..tensors.model import Array, Model
+from ..tensors.model import Array, Model, writable
 from .metrics import finite_metrics as finite_metrics
 from .requests import Request
 
@@ -60,8 +60,7 @@ class Training:
 
     def run(self) -> Update:
         """Returns the update. Read-only arrays are copied first, and writable ones are given away."""
-        model = {name: array if array.flags.writeable else array.copy() for name, array in self.model.items()}
-        result = self.train(model, self.plan)
+        result = self.train(writable(self.model), self.plan)
         if not isinstance(result, Update):
             raise TaskError(
                 f"train should return kernelyard.Update(model, weight), not {type(result).__name__}"

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ...config.settings import Settings
 from ..cost.ledger import Ledger
@@ -29,6 +29,7 @@ from .announcer import Announcer
 from .best import BestKeeper
 from .choosing import Algorithms
 from .context import Context
+from .draft import Draft, Unstored
 from .evaluations import Evaluations
 from .hooks import Clock, Planner, Selection, plan_for
 from .job import Job, Standing
@@ -45,15 +46,6 @@ if TYPE_CHECKING:
 
 
 logger = logging.getLogger("kernelyard")
-
-
-class _Unstored(NamedTuple):
-    """A commit that has been worked out."""
-
-    version: "Version"
-    record: Record
-    stages: Pipeline
-    meter: Meter
 
 
 class Companion(typing.Protocol):
@@ -103,7 +95,7 @@ class Coordinator:
         self.algorithms = algorithms
         self.clock = clock
         self.space = Space(settings.compute.memory, store.folder)
-        self.aggregator = aggregators(model, buffers=buffers, spill_dir=store.folder)
+        self.aggregator = aggregators(model, buffers=buffers, space=self.space)
         self.tables = {name: tables(name, store.folder) for name in settings.tables}
         self.announcer = Announcer([*observers, *more_observers], settings.compute.memory, simulated)
         self.lock = threading.RLock()
@@ -118,7 +110,7 @@ class Coordinator:
         self._describe = describe
         self._simulated = simulated
         self._recalls = algorithms.protocol.recalls_in_a_simulation or not holds_its_clients
-        self._unstored: _Unstored | None = None
+        self._draft: Draft | None = None
         self._remembering: Round | None = None
         self._stop_wanted: tuple[str, bool] | None = None
         self._best: BestKeeper | None = None
@@ -178,7 +170,7 @@ class Coordinator:
             with self.lock:
                 job.last_plan = plan
                 job.stop(reason)
-                self._unstored = self._remembering = None
+                self._draft = self._remembering = None
                 self.aggregator.accumulator.clear()
 
     def restart(self) -> None:
@@ -277,14 +269,11 @@ class Coordinator:
                     self._remembering = round
                     self._remember(line)
                 case NewModel(aggregate):
-                    self._unstored = self._unstored or self._work_out(round, aggregate)
-                    with self.storing:
-                        if not job.trouble.paused:
-                            self._commit(round, self._unstored)
+                    self._commit(round, aggregate)
                 case Failed(reason):
                     self._fail(round, reason)
         except (CommitError, StateError, TensorError) as error:
-            if isinstance(error, StateError) and (self._unstored or isinstance(outcome, Remember)):
+            if isinstance(error, StateError):
                 with self.lock:
                     job.postponed(round, str(error))
             else:
@@ -328,25 +317,25 @@ class Coordinator:
 
     def _fail(self, round: Round, reason: str) -> None:
         with self.lock:
-            self._unstored = self._remembering = None
+            self._draft = self._remembering = None
             self.aggregator.accumulator.clear()
             self.job.failed(round, reason)
 
-    def _work_out(self, round: Round, aggregate: Callable[[], Model]) -> _Unstored:
-        meter = self.ledger.meter(CostContext("commit"))
-        record = round.record()
-        version = self.aggregator.step(aggregate())
-        stages = round.stages.successor(round.accumulators[:-1], record)
-        self.aggregator.accumulator.clear()
-        return _Unstored(version, record, stages, meter)
+    def _commit(self, round: Round, aggregate: Callable[[], Model]) -> None:
+        if self._draft is None:
+            self._draft = Draft(round, aggregate, self.aggregator, self.ledger.meter(CostContext("commit")))
+        unstored = self._draft.work_out()
+        with self.storing:
+            if not self.job.trouble.paused:
+                self._adopt(round, unstored, self._draft.meter)
 
-    def _commit(self, round: Round, unstored: _Unstored) -> None:
+    def _adopt(self, round: Round, unstored: Unstored, meter: Meter) -> None:
         """Nothing that anyone can see changes until the new version is stored."""
-        version, record, stages, meter = unstored
+        version, record, stages = unstored
         standing = self._store(version, record, round.context, stages)
         self.ledger.share("commit", meter.totals(), record.clients, padded=record.selected)
         with self.lock:
-            self._unstored = self._remembering = None
+            self._draft = self._remembering = None
             self.aggregator.adopt(version)
             if stages.steps:
                 self._counted |= dict.fromkeys(record.clients, record.iteration)
@@ -354,10 +343,11 @@ class Coordinator:
 
     def _store(self, version: "Version", record: Record, context: Context, stages: Pipeline) -> Standing:
         commit = Commit(Published(version.model), record.model_copy(update={"privacy": stages.report()}))
+        context = replace(context, commit=commit)
+        stages = stages.at(context)
         for table in self.tables.values():
             table.flush()
         for companion in self._companions:
             companion.save(commit.iteration)
         self._archive.save(commit, version.state | stages.state)
-        context = replace(context, commit=commit)
-        return Standing(context, stages.at(context))
+        return Standing(context, stages)

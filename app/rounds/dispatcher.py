@@ -11,6 +11,7 @@ from ..messages.events import Refused
 from ..messages.identity import Identity, checked_id
 from ..messages.requests import MAX_JSON_BYTES, Reply, Request
 from ..tensors.model import Summed
+from ..tensors.source import bytes_in
 from ..tensors.wire import size_limit
 from .coordinator import Coordinator
 from .job import NotYet
@@ -154,4 +155,4 @@ def too_large(limit: int) -> Refusal:
 
 def _tensor_bytes(message: Request | Reply) -> int:
     tensors = message.__dict__.get("tensors")
-    return sum(getattr(array, "nbytes", 0) for array in tensors.values()) if tensors else 0
+    return bytes_in(tensors) if tensors else 0

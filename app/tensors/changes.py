@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from .model import Array, Model, Shapes, as_model, name_of, specs_of
-from .source import TensorSource, reader_of, specs_in
+from .source import TensorSource, reader_of, specs_in, without
 from .space import PIECE, UNBOUNDED, Space, pieces
 from .spec import FLOATS, role_of
 
@@ -52,7 +52,7 @@ class Flat:
     def moved(self, change: Array, rest: Model | None = None) -> "Moved":
         """Returns the model that this change leads to. Other tensors come from `rest`, or else the base."""
         changes = {name: change[span] for name, span in self.spans.items()}
-        return Moved(self.base, changes, self.base if rest is None else rest)
+        return Moved(self.base, changes, self.base if rest is None else rest, self.space)
 
     def split(self, vector: Array) -> dict[str, Array]:
         """Cuts a vector into views of the tensors' shapes."""
@@ -85,17 +85,22 @@ class Flat:
 class Moved(TensorSource):
     """A base plus flat changes to some of its tensors. It rounds to their dtypes only when it is read."""
 
-    def __init__(self, base: Model, changes: Mapping[str, Array], rest: Model) -> None:
+    def __init__(self, base: Model, changes: Mapping[str, Array], rest: Model, space: Space) -> None:
         self.base = base
         self.changes = changes
-        self._rest = {name: rest[name] for name in rest if name not in changes}
-        super().__init__(specs_of({name: base[name] for name in changes} | self._rest))
+        self._rest = without(rest, changes)
+        self._read_base = reader_of(base)
+        self._read_rest = reader_of(self._rest)
+        super().__init__([*specs_of({name: base[name] for name in changes}), *specs_in(self._rest)], space)
 
     def read(self, name: str, span: slice) -> Array:
-        if name in self._rest:
-            return self._rest[name].reshape(-1)[span]
+        if name not in self.changes:
+            return self._read_rest(name, span)
         with np.errstate(invalid="ignore", over="ignore"):
-            return _sum(self.base[name].reshape(-1)[span], self.changes[name][span])
+            return _sum(self._read_base(name, span), self.changes[name][span])
+
+    def __getitem__(self, name: str) -> Array:
+        return super().__getitem__(name) if name in self.changes else self._rest[name]
 
 
 def _subtract(new: Array, old: Array, target: Array) -> None:

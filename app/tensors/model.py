@@ -99,8 +99,19 @@ def read_only(array: Array) -> Array:
     return array
 
 
+def writable(model: Model) -> dict[str, Array]:
+    """Returns the model's own arrays if they can be changed, and else copies."""
+    return {name: array if array.flags.writeable else array.copy() for name, array in model.items()}
+
+
 def writable_copy(model: Model) -> dict[str, Array]:
     return {name: array.copy() for name, array in model.items()}
+
+
+def is_finite(array: Array) -> bool:
+    """Returns whether an array holds no NaN and no infinity, with no temporary array of its size."""
+    parts = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], buffersize=1 << 18)
+    return all(np.isfinite(part).all() for part in parts)
 
 
 class Shapes:
@@ -127,9 +138,7 @@ class Shapes:
         self.check(specs_of(model))
         return [model[name] for name in self._names]
 
-    def checked(
-        self, model: Model, finite: Callable[[Array], object] = lambda array: np.isfinite(array).all()
-    ) -> dict[str, Array]:
+    def checked(self, model: Model, finite: Callable[[Array], object] = is_finite) -> dict[str, Array]:
         """Returns the model as arrays. Raises a `TensorError` if it doesn't fit or is not finite."""
         model = as_model(model)
         self.arrays(model)

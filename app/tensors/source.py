@@ -1,9 +1,10 @@
 """Tensors that are read a piece at a time, wherever their values come from."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
-from .model import Array, Model, specs_of
+from .model import Array, Model, Owned, dtype_of, specs_of, width_of
+from .space import PIECE, UNBOUNDED, Space, pieces
 from .spec import TensorSpec
 
 
@@ -11,10 +12,11 @@ class TensorSource(Mapping[str, Array]):
     """A model whose values need not exist all at once.
 
     A subclass passes its specs to `__init__` and implements `read`. It is then also a mapping of
-    names to whole tensors.
+    names to whole tensors, of which the large ones are put together in `space`.
     """
 
-    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+    def __init__(self, specs: Iterable[TensorSpec], space: Space = UNBOUNDED) -> None:
+        self._space = space
         self._specs = {spec.name: spec for spec in specs}
 
     @property
@@ -26,8 +28,13 @@ class TensorSource(Mapping[str, Array]):
         """Returns a span of the flattened tensor. Several threads may call it at once."""
 
     def __getitem__(self, name: str) -> Array:
-        shape = self._specs[name].shape
-        return self.read(name, slice(None)).reshape(shape)
+        spec = self._specs[name]
+        if spec.size <= PIECE:
+            return self.read(name, slice(None)).reshape(spec.shape)
+        whole = self._space.empty(spec.size, dtype_of(spec.dtype))
+        for span in pieces(spec.size):
+            whole[span] = self.read(name, span)
+        return whole.reshape(spec.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._specs
@@ -37,6 +44,38 @@ class TensorSource(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._specs)
+
+
+class Picked(TensorSource):
+    """Tensors picked from other models, and read only when they are needed. `owners` maps names to those."""
+
+    def __init__(self, owners: Mapping[str, Model]) -> None:
+        models = {id(model): model for model in owners.values()}.values()
+        specs = {(id(model), spec.name): spec for model in models for spec in specs_in(model)}
+        super().__init__(specs[id(model), name] for name, model in owners.items())
+        self._owners = owners
+
+    def read(self, name: str, span: slice) -> Array:
+        return reader_of(self._owners[name])(name, span)
+
+    def __getitem__(self, name: str) -> Array:
+        return self._owners[name][name]
+
+
+def without(model: Model, names: Container[str]) -> Model:
+    """Returns a model less some tensors, and reads none of the others."""
+    kept = [name for name in model if name not in names]
+    if isinstance(model, TensorSource):
+        return Picked(dict.fromkeys(kept, model))
+    kind = Owned if isinstance(model, Owned) else dict
+    return kind({name: model[name] for name in kept})
+
+
+def bytes_in(model: Model) -> int:
+    """Returns the size of a model's values, without reading them."""
+    if isinstance(model, TensorSource):
+        return sum(spec.size * width_of(spec) for spec in model.specs)
+    return sum(getattr(array, "nbytes", 0) for array in model.values())
 
 
 def specs_in(model: Model) -> Sequence[TensorSpec]:

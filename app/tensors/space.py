@@ -1,14 +1,15 @@
 """Room for arrays: in memory up to a budget, and past that in files."""
 
+import ctypes
 import math
 import mmap
 import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,11 +18,19 @@ from ..errors import StateError
 from ..files import as_state_error
 from .model import Array
 
+Shape = int | tuple[int, ...]
+Make = Callable[[Shape, DTypeLike], Array]
+
 PIECE = 1 << 18
 """How many values to work on at a time, so that temporary arrays stay small and in a core's cache."""
 
 _TRIFLE = 1 << 16  # bytes; such an array is never worth a file
 _CLIENT_BYTES = 128 << 20
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Space:
@@ -38,44 +47,52 @@ class Space:
         self._used = 0
         self._lock = threading.RLock()  # an array may be collected while this thread holds it
 
-    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
+    def empty(self, shape: Shape, dtype: DTypeLike = np.float64) -> Array:
         """Returns an array whose values are not set. Raises a `StateError` if the disk has no room."""
-        array = self.in_memory(shape, dtype)
-        return self._on_disk(shape, dtype) if array is None else array
+        return self._new(np.empty, shape, dtype)
 
-    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
-        array = self.empty(shape, dtype)
-        array[...] = 0
-        return array
+    def zeros(self, shape: Shape, dtype: DTypeLike = np.float64) -> Array:
+        return self._new(np.zeros, shape, dtype)
 
     def copy(self, array: Array) -> Array:
         copy = self.empty(array.shape, array.dtype)
         copy[...] = array
         return copy
 
-    def in_memory(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array | None:
-        """Returns an array whose values are not set, or None if the budget has no room for it."""
+    def in_memory(self, shape: Shape, dtype: DTypeLike, make: Make = np.empty) -> Array | None:
+        """Returns a new array, or None if the budget has no room for it."""
         size = _bytes_in(shape, dtype)
-        if size <= _TRIFLE or self._memory == math.inf:
-            return np.empty(shape, dtype)
         with self._lock:
             if self._used + size > self._memory:
                 return None
-            array = np.empty(shape, dtype)
+            array = make(shape, dtype)
             self._used += size
         weakref.finalize(array, self._give_back, size).atexit = False
         return array
+
+    def new_file(self) -> IO[bytes]:
+        """Returns an open file that has no name."""
+        if self.folder:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=self.folder)
+
+    def _new(self, make: Make, shape: Shape, dtype: DTypeLike) -> Array:
+        if self._memory == math.inf or _bytes_in(shape, dtype) <= _TRIFLE:
+            return make(shape, dtype)
+        array = self.in_memory(shape, dtype, make)
+        return self._on_disk(shape, dtype) if array is None else array
 
     def _give_back(self, size: int) -> None:
         with self._lock:
             self._used -= size
 
-    def _on_disk(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+    def _on_disk(self, shape: Shape, dtype: DTypeLike) -> Array:
+        """A new file reads as zeros."""
         size = _bytes_in(shape, dtype)
         action = f"keep {size:,} bytes past compute.memory in {self.folder or tempfile.gettempdir()}"
-        with as_state_error(action), tempfile.TemporaryFile(dir=self.folder) as file:
+        with as_state_error(action), self.new_file() as file:
             reserve(file, size)
-            return np.ndarray(shape, dtype, mmap.mmap(file.fileno(), size))
+            return np.ndarray(shape, dtype, _shared_mapping(file, size))
 
 
 class ClientSpace(Space):
@@ -84,11 +101,11 @@ class ClientSpace(Space):
     def __init__(self, folder: Path | None = None) -> None:
         super().__init__(_CLIENT_BYTES, folder)
 
-    def _on_disk(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+    def _on_disk(self, shape: Shape, dtype: DTypeLike) -> Array:
         try:
             return super()._on_disk(shape, dtype)
         except StateError:
-            return np.empty(shape, dtype)
+            return np.zeros(shape, dtype)
 
 
 UNBOUNDED = Space()
@@ -99,7 +116,7 @@ def pieces(size: int, step: int = PIECE) -> Iterator[slice]:
     return (slice(start, min(start + step, size)) for start in range(0, size, step))
 
 
-def reserve(file: Any, size: int) -> None:
+def reserve(file: IO[bytes], size: int) -> None:
     """Has the disk set a new file's blocks aside, since a mapped write that finds none kills the process."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), 0, size)
@@ -108,6 +125,17 @@ def reserve(file: Any, size: int) -> None:
         file.flush()
 
 
-def _bytes_in(shape: int | tuple[int, ...], dtype: DTypeLike) -> int:
+def _shared_mapping(file: IO[bytes], size: int) -> Any:
+    """Python's own `mmap` holds a descriptor for each mapping, and a model may have thousands of tensors."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = _libc.mmap(None, size, access, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    return memory
+
+
+def _bytes_in(shape: Shape, dtype: DTypeLike) -> int:
     count = math.prod(shape) if isinstance(shape, tuple) else shape
     return count * np.dtype(dtype).itemsize

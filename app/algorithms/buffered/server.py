@@ -13,6 +13,7 @@ from ...messages.requests import UpdateModel
 from ...rounds.protocol import Protocol
 from ...rounds.round import Opening, Round
 from ...tensors.model import Model
+from ...tensors.source import Picked
 
 
 class Flight(NamedTuple):
@@ -29,7 +30,7 @@ class Buffered(Protocol):
         size: int = Field(5, ge=1)
         """Updates in a commit. `rounds.clients` train at a time."""
         max_staleness: int = Field(10, ge=0)
-        """An update of a model more commits old than this is refused. Up to so many models stay in memory."""
+        """An update of a model more commits old than this is refused. Up to so many models are kept."""
 
     options: Options
     traits = ("stale",)
@@ -111,8 +112,9 @@ class BufferedRound(Round):
             return tensors
         change = self.context.parameters(base.model).change(tensors)
         change *= (1 + staleness) ** -0.5
-        extras = {name: tensors[name] for name in tensors if name not in base.model}
-        return self.context.parameters().moved(change, {**self.context.commit.model, **extras})
+        latest = self.context.commit.model
+        rest = Picked(dict.fromkeys(tensors, tensors) | dict.fromkeys(latest, latest))
+        return self.context.parameters().moved(change, rest)
 
     def accept(self, client: str, update: UpdateModel) -> tuple[float, Mapping[str, Metric]]:
         recorded = super().accept(client, update)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...errors import TensorError
 from ...tensors.model import Array
+from ...tensors.space import pieces
 
 
 def clip(change: Array, bound: float) -> bool:
@@ -21,3 +22,8 @@ def clip(change: Array, bound: float) -> bool:
 def noise(deviation: float, size: int | None = None) -> Array:
     """Returns Gaussian noise from a generator that the operating system has just seeded."""
     return np.asarray(np.random.default_rng().normal(0, deviation, size))
+
+
+def add_noise(vector: Array, deviation: float) -> None:
+    for span in pieces(len(vector)):
+        vector[span] += noise(deviation, span.stop - span.start)

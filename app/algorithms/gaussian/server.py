@@ -17,7 +17,7 @@ from ...tensors.changes import Flat
 from ...tensors.model import Model, Shapes, specs_of
 from ...tensors.source import specs_in
 from ...tensors.spec import is_variance
-from .mechanism import clip, noise
+from .mechanism import add_noise, clip, noise
 
 _ADAPTATION_RATE = 0.2
 _MARGIN = 1 - 1e-9  # so that rounding never reports more than the budget
@@ -106,7 +106,7 @@ class Gaussian(Stage):
     def accumulator(self, inner: Accumulator) -> "ClippedSum":
         bound = math.inf if self._clients_clip else self._bound
         sensitivity = self._bound if self.options.noise_at == "server" else 0.0
-        floats = Flat.of_floats(self.context.commit.model)
+        floats = Flat.of_floats(self.context.commit.model, self.context.space)
         return ClippedSum(inner, floats, bound, sensitivity, self._multiplier, bool(self.options.quantile))
 
     def next_state(self, accumulator: "ClippedSum", record: Record) -> Model:
@@ -155,7 +155,7 @@ class ClippedSum(Accumulator):
         self._sensitivity = sensitivity
         self._multiplier = multiplier
         self._adaptive = adaptive
-        self._total = np.zeros(floats.size)
+        self._total = floats.space.zeros(floats.size)
         self._count = 0.0
         self._within = 0
 
@@ -174,7 +174,7 @@ class ClippedSum(Accumulator):
         if self._adaptive and multiplier:
             multiplier = (multiplier**-2 - self._count_deviation**-2) ** -0.5
         if self._sensitivity:
-            self._total += noise(multiplier * self._sensitivity, self._floats.size)
+            add_noise(self._total, multiplier * self._sensitivity)
         self._total /= self._count
         changes = self._floats.split(self._total)
         for name in filter(is_variance, changes):  # noise must not make a variance negative

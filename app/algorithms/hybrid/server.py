@@ -8,7 +8,7 @@ from ...rounds.outcomes import WAITING, Failed, NewModel, Outcome, Waiting
 from ...rounds.protocol import Protocol
 from ...rounds.round import Opening, Round
 from ...tensors.encoded import Published
-from ...tensors.model import Model, Shapes, read_only, specs_of, writable_copy
+from ...tensors.model import Model, Owned, Shapes, read_only, specs_of
 from .messages import Aggregate, PullWeights, PushWeights
 
 
@@ -101,5 +101,8 @@ class PushWeightsKernel(RoundKernel):
     def handle(self, job: Job, client: str, request: PushWeights) -> Accepted:
         round = _awaiting_worker(job)
         assert round
-        round.refined = writable_copy(Shapes(specs_of(job.commit.model)).checked(request.tensors))
+        refined = Shapes(specs_of(job.commit.model)).checked(request.tensors)
+        if not isinstance(request.tensors, Owned):
+            refined = {name: round.context.space.copy(array) for name, array in refined.items()}
+        round.refined = refined
         return Accepted(iteration=round.iteration)

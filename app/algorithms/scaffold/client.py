@@ -8,6 +8,7 @@ from ...client.halves import ClientStage, Terms
 from ...errors import TaskError
 from ...messages.training import Plan, Update
 from ...tensors.model import Array, Model, as_model
+from ...tensors.space import PIECE
 from . import CONTROL, LOST
 
 
@@ -20,7 +21,7 @@ class ControlVariate(ClientStage):
         memory = self.memory
         counted = terms["counted"] or 0
         if memory.get("shift_at") == counted and "shift" in memory:
-            memory["variate"] = memory.get("variate", 0) + memory["shift"]
+            memory["variate"] = self._combined(np.add, memory["shift"])
             memory["variate_at"] = np.array(counted)
         memory.pop("shift", None)
         memory["shift_at"] = np.array(plan.iteration)
@@ -28,7 +29,7 @@ class ControlVariate(ClientStage):
             memory.pop("variate", None)
         self._lost = counted > max(terms["since"], memory.get("variate_at", 0))
         self._servers = tensors.pop(CONTROL)
-        correction = self._servers - memory.get("variate", 0)
+        correction = self._combined(np.subtract, self._servers)
         plan["correction"] = self.parameters(tensors, terms).split(correction)
         return tensors
 
@@ -39,10 +40,22 @@ class ControlVariate(ClientStage):
             )
         model = as_model(update.model)
         parameters = self.parameters(base, terms)
-        change = parameters.change(model)
-        shift = np.zeros_like(change)
-        for span in parameters.spans.values():
-            if update.step_size and change[span].any():  # a tensor that it has frozen tells of no gradient
-                shift[span] = -change[span] / update.step_size - self._servers[span]
-        self.memory["shift"] = shift.astype(np.float32)
-        return replace(update, model=model | {CONTROL: self.memory["shift"], LOST: np.array(self._lost)})
+        shift = self.space.empty(parameters.size, np.float32)
+        for piece, change in parameters.changes(model):
+            shift[piece] = -change / (update.step_size or math.inf) - self._servers[piece]
+        for name, span in parameters.spans.items():
+            if not update.step_size or _is_unchanged(model[name], base[name]):
+                shift[span] = 0  # a tensor that it has frozen tells of no gradient
+        self.memory["shift"] = shift
+        return replace(update, model=model | {CONTROL: shift, LOST: np.array(self._lost)})
+
+    def _combined(self, operation: np.ufunc, vector: Array) -> Array:
+        """Returns `operation` of a vector and the client's own variate."""
+        result = self.space.empty(len(vector), np.float32)
+        operation(vector, self.memory.get("variate", 0), out=result)
+        return result
+
+
+def _is_unchanged(new: Array, old: Array) -> bool:
+    parts = np.nditer([new, old], ["external_loop", "buffered", "zerosize_ok"], buffersize=PIECE)
+    return all(np.array_equal(pair[0], pair[1]) for pair in parts)

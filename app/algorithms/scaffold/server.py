@@ -7,26 +7,30 @@ from ...errors import TensorError
 from ...messages.commit import Record
 from ...rounds.stage import Stage, Terms
 from ...tensors.model import Model
+from ...tensors.source import without
+from ...tensors.space import Space, pieces
 from . import CONTROL, LOST
+
+_MAX_SHIFT = 1e30
 
 
 class Shifts(Accumulator):
     """Sums the shifts of the clients' variates, and passes the rest of each update on."""
 
-    def __init__(self, inner: Accumulator, size: int) -> None:
+    def __init__(self, inner: Accumulator, size: int, space: Space) -> None:
         self._inner = inner
-        self.total = np.zeros(size)
+        self.total = space.zeros(size)
         self.any_lost = False
 
     def add(self, update: Model, weight: float) -> None:
-        tensors = dict(update)
-        shift = tensors.pop(CONTROL, np.empty(()))
-        lost = tensors.pop(LOST, None)
+        shift = update.get(CONTROL, np.empty(()))
+        lost = update.get(LOST)
         if lost is None or lost.shape:
             raise TensorError(f"tensor {LOST!r} should be one bool: upgrade the client")
-        if shift.shape != self.total.shape or shift.dtype != np.float32 or not (np.abs(shift) < 1e30).all():
+        fits = shift.shape == self.total.shape and shift.dtype == np.float32
+        if not (fits and -_MAX_SHIFT < shift.min(initial=0) <= shift.max(initial=0) < _MAX_SHIFT):
             raise TensorError(f"tensor {CONTROL!r} should hold {len(self.total)} finite float32 values")
-        self._inner.add(tensors, weight)
+        self._inner.add(without(update, (CONTROL, LOST)), weight)
         self.total += shift
         self.any_lost |= bool(lost)
 
@@ -52,9 +56,10 @@ class Scaffold(Stage):
     }
 
     def open(self, stored: Model) -> Model:
-        zeros = np.zeros(self.context.parameters().size, np.float32)
-        if np.shape(stored.get("control", ())) == zeros.shape:
+        size = self.context.parameters().size
+        if np.shape(stored.get("control", ())) == (size,):
             return {"since": np.array(0), **stored}
+        zeros = self.context.space.zeros(size, np.float32)
         return {"control": zeros, "since": np.array(self.context.commit.iteration)}
 
     def terms(self) -> Terms:
@@ -64,7 +69,7 @@ class Scaffold(Stage):
         return {**tensors, CONTROL: self.state["control"]}
 
     def accumulator(self, inner: Accumulator) -> Shifts:
-        return Shifts(inner, len(self.state["control"]))
+        return Shifts(inner, len(self.state["control"]), self.context.space)
 
     def next_state(self, accumulator: Shifts, record: Record) -> Model:
         """The server's variate must stay the mean of the clients'. If one has lost its own, all start again.
@@ -74,7 +79,10 @@ class Scaffold(Stage):
         known = self.context.counted
         population = max(self.options.population or self.context.settings.population, len(known))
         newcomers = [client for client in record.clients if client not in known]
-        control = self.state["control"]
+        old = self.state["control"]
+        new = self.context.space.zeros(len(old), np.float32)
         if accumulator.any_lost or len(known) + len(newcomers) > population:
-            return {"control": np.zeros_like(control), "since": np.array(record.iteration)}
-        return {**self.state, "control": (control + accumulator.total / population).astype(np.float32)}
+            return {"control": new, "since": np.array(record.iteration)}
+        for span in pieces(len(old)):
+            new[span] = old[span] + accumulator.total[span] / population
+        return {**self.state, "control": new}

@@ -33,7 +33,7 @@ class Masking(ClientProtocol):
     def prepare(self, update: Update, base: Model) -> Update:
         for name in update.model.keys() - base.keys():
             raise TensorError(f"tensor {name!r} is not the model's, and only those can be masked")
-        return Update({"change": layout_of(base).change(update.model)}, update.weight)
+        return Update({"change": layout_of(base, self.space).change(update.model)}, update.weight)
 
     def deliver(self, update: Update, assignment: Assignment) -> Steps[None]:
         terms = assignment.terms[self.name]
@@ -41,7 +41,8 @@ class Masking(ClientProtocol):
             raise TensorError(
                 f"the weight {update.weight:g} is above rounds.max_weight, {terms['max_weight']:g}"
             )
-        vector = to_ring(update.model["change"], update.weight, terms["precision"], terms["clients"])
+        change = update.model["change"]
+        vector = to_ring(change, update.weight, terms["precision"], terms["clients"], self.space)
         attempt = _Attempt(assignment, terms, self._identities)
         yield from attempt.meet_the_cohort()
         yield from attempt.exchange_shares()

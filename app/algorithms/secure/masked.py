@@ -6,19 +6,20 @@ import numpy as np
 
 from ...aggregator.accumulator import Accumulator
 from ...errors import CommitError, Refusal
+from ...tensors.changes import Flat
 from ...tensors.model import Model, Shapes
 from ...tensors.spec import TensorSpec
-from .ring import from_ring, layout_of
+from .ring import from_ring
 
 
 class MaskedSum(Accumulator):
     """Sums masked vectors. Once they are unmasked, it passes their mean on as one update."""
 
-    def __init__(self, inner: Accumulator, base: Model, session: str, precision: int) -> None:
+    def __init__(self, inner: Accumulator, layout: Flat, session: str, precision: int) -> None:
         self._inner = inner
-        self._layout = layout_of(base)
+        self._layout = layout
         self._precision = precision
-        self._total = np.zeros(self._layout.size + 1, np.uint64)
+        self._total = layout.space.zeros(layout.size + 1, np.uint64)
         self._name = f"masked:{session}"
         self._shapes = Shapes([TensorSpec("uint64", self._total.shape, self._name)])
 

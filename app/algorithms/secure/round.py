@@ -11,6 +11,7 @@ from ...rounds.round import Opening, Round
 from ...tensors.model import Model
 from .masked import MaskedSum
 from .messages import MIN_CLIENTS
+from .ring import layout_of
 
 Graph = Callable[[list[str]], tuple[dict[str, list[str]], int]]
 
@@ -44,9 +45,8 @@ class SecureRound(Round):
         self.holders: dict[str, list[str]] = {}
         self.threshold = 0
         self.anonymous = True
-        self.accumulator = self._sum = MaskedSum(
-            self.accumulator, self.context.commit.model, self.session, precision
-        )
+        layout = layout_of(self.context.commit.model, self.context.space)
+        self.accumulator = self._sum = MaskedSum(self.accumulator, layout, self.session, precision)
         self._name = name
         self._precision = precision
         self._graph = graph

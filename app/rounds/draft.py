@@ -1,0 +1,61 @@
+"""The next commit, from the end of its round until it is stored."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..cost.measurements import Meter
+from ..errors import CommitError, StateError
+from ..messages.commit import Record
+from ..tensors.model import Model
+from .pipeline import Pipeline
+from .round import Round
+
+if TYPE_CHECKING:
+    from ..aggregator.aggregator import Aggregator
+    from ..aggregator.version import Version
+
+
+class Unstored(NamedTuple):
+    """A commit that has been worked out."""
+
+    version: "Version"
+    record: Record
+    stages: Pipeline
+
+
+class Draft:
+    """Works out a round's commit. If the disk is full it can be asked again, and nothing is done twice."""
+
+    def __init__(
+        self, round: Round, aggregate: Callable[[], Model], aggregator: "Aggregator", meter: Meter
+    ) -> None:
+        self.meter = meter
+        self._round = round
+        self._make_aggregate = aggregate
+        self._aggregator = aggregator
+        self._aggregate: Model | None = None
+        self._unstored: Unstored | None = None
+
+    def work_out(self) -> Unstored:
+        """A `StateError` means that it should be asked again later. Any other error ends the attempt."""
+        if self._unstored is None:
+            round = self._round
+            record = round.record()
+            version = self._aggregator.step(self._only_aggregate())
+            stages = round.stages.successor(round.accumulators[:-1], record)
+            self._unstored = Unstored(version, record, stages)
+            self._aggregate = None
+            self._aggregator.accumulator.clear()
+        return self._unstored
+
+    def _only_aggregate(self) -> Model:
+        """Noising and unmasking change the sums, so the aggregate can't be made a second time."""
+        if self._aggregate is None:
+            kernels = self._aggregator.accumulator
+            if not kernels.count:  # a stage or the protocol holds the sum, and will pass it on as one update
+                kernels.reserve(1)
+            try:
+                self._aggregate = self._make_aggregate()
+            except StateError as error:
+                raise CommitError(str(error)) from error
+        return self._aggregate
