@@ -35,6 +35,7 @@ class _Tensor(TypedDict):
 
 
 _HEADER = TypeAdapter(dict[str, _Tensor])
+_METADATA = TypeAdapter(dict[str, str])
 
 
 def header_of(specs: Iterable[TensorSpec], metadata: Mapping[str, str] | None = None) -> bytes:
@@ -83,11 +84,14 @@ def decode(data: Any) -> dict[str, Array]:
     return model
 
 
-def metadata_in(data: bytes) -> dict[str, str]:
+def metadata_in(data: bytes | memoryview) -> dict[str, str]:
     """Returns the metadata of a whole file. Raises a `TensorError` if the file is malformed."""
     decode(data)
-    header = from_json(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    return dict(header.get("__metadata__") or {})
+    header = from_json(bytes(data[8 : 8 + int.from_bytes(data[:8], "little")]))
+    try:
+        return _METADATA.validate_python(header.get("__metadata__") or {})
+    except ValidationError:
+        raise _malformed("its metadata doesn't map text to text") from None
 
 
 def _header(text: bytes) -> dict[str, _Tensor]:
