@@ -4,28 +4,28 @@ import json
 import math
 import uuid
 from contextlib import suppress
-from http.client import HTTPResponse
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-
 from ...config.client import ClientSettings
-from ..errors import ConnectionFailed
-from ..messages.http import CLIENT, EARLIER, GUEST, MESSAGE, TENSORS
+from ..errors import ConnectionFailed, Refusal, TooLargeForProxy
+from ..messages.http import CLIENT, EARLIER, GUEST, JSON, MAX_HEADER_BYTES, MESSAGE, TENSORS
 from ..messages.identity import checked_id
 from ..messages.requests import Assignment, GetModel, Heartbeat, Reply, Request, StartJob, UpdateModel
-from ..tensors.encoded import encode
+from ..tensors.encoded import Encoded, encode
 from ..tensors.wire import decode
 from .connection import Connection
-from .progress import tracked
+from .downloads import Downloader, has_tensors
 from .transport import Transport
+from .uploads import Uploader
 
-_PIECE = 1 << 20
+_SMALL = 1 << 20
+"""A file of up to so many bytes needs no request of its own. Heartbeats cover a larger one's download."""
 _FOLLOWING: dict[type[Request], list[type[Request]]] = {
     UpdateModel: [StartJob, GetModel],
     StartJob: [GetModel],
 }
+_BEGIN_AGAIN = ("no_upload", "offset", "damaged")
 
 
 class HttpTransport(Transport):
@@ -37,6 +37,9 @@ class HttpTransport(Transport):
         self._settings = settings
         self._ahead: list[Reply] = []
         self._reads_ahead = False
+        self._model_is_small = False
+        self._uploader = Uploader(self._connection, self._headers)
+        self._downloader = Downloader(settings.state_dir)
         self._for_heartbeats: HttpTransport | None = None
 
     def __str__(self) -> str:
@@ -47,13 +50,22 @@ class HttpTransport(Transport):
             return self._heartbeat(request)
         if not (self._ahead and type(self._ahead[0]) is request.reply):
             self._ahead = []
-            self._ahead = self._replies_to(request)
+            try:
+                self._ahead = self._replies_to(request)
+            except Refusal as refusal:
+                self._reads_ahead = False  # a client that will send the same update again needs no model
+                if refusal.code in _BEGIN_AGAIN:
+                    raise ConnectionError(refusal.message) from None
+                raise
         reply = self._ahead.pop(0)
         if type(reply) is Assignment and not reply.pending:
             self._reads_ahead = not (reply.terms or reply.packaged)
         return reply
 
     def close(self) -> None:
+        self._ahead = []
+        self._reads_ahead = False
+        self._downloader.close()
         self._connection.close()
         if self._for_heartbeats:
             self._for_heartbeats.close()
@@ -71,24 +83,66 @@ class HttpTransport(Transport):
     def _replies_to(self, request: Request) -> list[Reply]:
         """Returns the reply, and any that the server gave to the requests that usually follow."""
         following = _FOLLOWING.get(type(request), []) if self._reads_ahead else []
-        path = f"/v1/{quote(request.kernel)}?wait={self._connection.wait:g}"
-        path += "".join(f"&then={kind.kernel}" for kind in following)
-        message = json.dumps(request.model_dump(mode="json"))
+        kinds = [type(request), *(kind for kind in following if kind is not GetModel or self._model_is_small)]
+        message = request.model_dump(mode="json")
         tensors = vars(request).get("tensors")
-        body: Any = message.encode()
-        headers = {"Content-Type": "application/json"}
-        if tensors is not None:
-            file = encode(tensors)
-            headers = {"Content-Type": TENSORS, "Content-Length": str(file.size), MESSAGE: message}
-            body = tracked(file, "sending", file.size)
-        with self._connection.request("POST", path, self._headers | headers, body) as response:
-            if MESSAGE in response.headers:
-                last = json.loads(response.headers[MESSAGE]) | {"tensors": decode(_download(response))}
+        while True:
+            held = self._downloader.held(request.kernel)
+            try:
+                if tensors is not None:
+                    return self._upload(kinds, message, encode(tensors))
+                return self._post(kinds, {"Content-Type": JSON}, json.dumps(message).encode())
+            except OSError:
+                if self._downloader.held(request.kernel) <= held:
+                    raise
+
+    def _upload(self, kinds: list[type[Request]], message: dict[str, Any], file: Encoded) -> list[Reply]:
+        """Sends a small file as the request's body. Any other goes ahead of the request, in pieces."""
+        text = json.dumps(message)
+        pace = self._uploader.pace
+        if file.size <= min(_SMALL, pace.size) and len(text) <= MAX_HEADER_BYTES:
+            headers = {"Content-Type": TENSORS, "Content-Length": str(file.size), MESSAGE: text}
+            try:
+                replies = self._post(kinds, headers, iter(file))
+            except TooLargeForProxy:
+                pace.refused(file.size)
+            except OSError:
+                pace.cut(file.size)
+                raise
             else:
-                last = json.loads(response.read())
-            messages = [*json.loads(response.headers.get(EARLIER, "[]")), last]
-            kinds = [type(request), *following]
-            return [kind.reply.model_validate(fields) for kind, fields in zip(kinds, messages, strict=False)]
+                pace.arrived(file.size, seconds=0)  # the reply may have been held, so its time says nothing
+                return replies
+        upload = self._uploader.send(kinds[0].kernel, message, file)
+        return self._post(kinds, {"Content-Type": JSON}, text.encode(), f"&upload={upload}")
+
+    def _post(
+        self, kinds: list[type[Request]], headers: dict[str, str], body: Any, query: str = ""
+    ) -> list[Reply]:
+        """Sends the first kind of request, and asks to have the others follow it."""
+        kernel = kinds[0].kernel
+        path = f"/v1/{quote(kernel)}?wait={self._connection.wait:g}{query}"
+        path += "".join(f"&then={kind.kernel}" for kind in kinds[1:])
+        headers = self._headers | headers | self._downloader.headers(kernel)
+        replies: list[Reply] = []
+        try:
+            with self._connection.request("POST", path, headers, body) as response:
+                earlier = json.loads(response.headers.get(EARLIER, "[]"))
+                pairs = zip(kinds[:-1], earlier, strict=False)
+                replies += [kind.reply.model_validate(fields) for kind, fields in pairs]
+                last = kinds[len(replies)]
+                if has_tensors(response):
+                    # Any number of processes may use tables from one state folder.
+                    may_store = "tensors" not in last.model_fields
+                    fields, data = self._downloader.receive(last.kernel, response, may_store)
+                    fields = fields | {"tensors": decode(data)}
+                    self._model_is_small = last is GetModel and len(data) <= _SMALL
+                else:
+                    fields = json.loads(response.read())
+                replies.append(last.reply.model_validate(fields))
+        except OSError:
+            if not replies:  # otherwise they stand, and the caller's next request goes on with the download
+                raise
+        return replies
 
 
 def _credentials(settings: ClientSettings) -> dict[str, str]:
@@ -101,14 +155,3 @@ def _credentials(settings: ClientSettings) -> dict[str, str]:
     if token:
         headers["Authorization"] = f"Bearer {token}"
     return headers
-
-
-def _download(response: HTTPResponse) -> Any:
-    if response.length is None:  # a proxy sends it in chunks
-        return bytearray(response.read())
-    data = np.empty(response.length, np.uint8).data
-    pieces = (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
-    for piece in tracked(pieces, "receiving", len(data)):
-        if response.readinto(piece) < len(piece):
-            raise ConnectionResetError("the reply was cut short")
-    return data

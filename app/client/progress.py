@@ -2,32 +2,39 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
-
-Piece = TypeVar("Piece", bound=Sized)
+from collections.abc import Callable
+from contextlib import ExitStack
 
 
-def tracked(pieces: Iterable[Piece], label: str, total: int) -> Iterator[Piece]:
-    """Passes the pieces on. After a second, a bar appears if standard error is a terminal."""
-    remaining = iter(pieces)
-    done = 0
-    patience = time.monotonic() + 1
-    for piece in remaining:
-        yield piece
-        done += len(piece)
-        if time.monotonic() > patience and sys.stderr and sys.stderr.isatty():
-            yield from _with_bar(remaining, label, done, total)
+class Bar(ExitStack):
+    """Shows a transfer during a block, once a second has passed, if standard error is a terminal."""
 
+    def __init__(self, label: str, total: int) -> None:
+        super().__init__()
+        self._label = label
+        self._total = total
+        self._patience = time.monotonic() + 1
+        self._show: Callable[[int], None] | None = None
 
-def _with_bar(pieces: Iterator[Piece], label: str, done: int, total: int) -> Iterator[Piece]:
-    from rich import progress
-    from rich.console import Console
+    def reach(self, count: int) -> None:
+        if self._show:
+            self._show(count)
+        elif time.monotonic() > self._patience and sys.stderr and sys.stderr.isatty():
+            self._show = self._appear(count)
 
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-    untouched = {"redirect_stdout": False, "redirect_stderr": False}
-    with progress.Progress(label, *columns, console=Console(stderr=True), transient=True, **untouched) as bar:  # type: ignore[arg-type]
-        task = bar.add_task(label, total=total, completed=done)
-        for piece in pieces:
-            yield piece
-            bar.advance(task, len(piece))
+    def _appear(self, count: int) -> Callable[[int], None]:
+        from rich import progress
+        from rich.console import Console
+
+        columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+        bar = progress.Progress(
+            self._label,
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        task = bar.add_task(self._label, total=self._total, completed=count)
+        self.enter_context(bar)
+        return lambda count: bar.update(task, completed=count)

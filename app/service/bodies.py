@@ -1,27 +1,28 @@
 """Receives request bodies, within limits of size, time and memory."""
 
 import asyncio
-import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-import numpy as np
 from starlette.requests import Request
 
 from ..errors import Refusal
-from ..files import as_state_error
 from ..messages.requests import MAX_JSON_BYTES
 from ..rounds.dispatcher import too_large
 from .engine import Engine
-from .transfers import Moved
+from .received import Received
+from .uploads import MAX_UPLOADS, Upload, new_id, too_many
 
-MAX_UPLOADS = 4
-"""How many uploads one client may have under way."""
 SMALL = 1 << 18
 """A server's own buffer for a connection holds this much, so rationing such a body would save nothing."""
+
+_BATCH = 1 << 20  # bytes are handed to a thread so many at a time, since each handover costs a fixed time
+_MAX_BATCHING = 16  # with more uploads than this under way, their batches shrink
+_MAY_PASS = ("late", "unselected", "unavailable", "busy")
+
+Reach = Callable[[int], None]
+"""Is told how many bytes have come so far."""
 
 
 def declared_size(request: Request, limit: int) -> int:
@@ -37,14 +38,13 @@ def declared_size(request: Request, limit: int) -> int:
 
 
 class Bodies:
-    """A few large uploads at a time go to memory. One that has to wait goes to disk, and is not starved."""
+    """Small bodies go to memory, and the others straight to the staging."""
 
-    def __init__(self, engine: Engine, folder: Path | None, stall: float) -> None:
+    def __init__(self, engine: Engine, stall: float) -> None:
         self._engine = engine
-        self._folder = folder
-        self._stall = stall
-        self._in_memory = asyncio.Semaphore(4)
-        self._on_disk = asyncio.Semaphore(16)
+        self._staging = engine.inbox.staging
+        self._uploads = engine.inbox.uploads
+        self.stall = stall
         self._uploading: Counter[str] = Counter()
 
     async def small(self, request: Request) -> bytes:
@@ -53,68 +53,111 @@ class Bodies:
         )
 
     @asynccontextmanager
-    async def large(self, request: Request, client: str, size: int, moved: Moved) -> AsyncIterator[Any]:
-        """Gives a buffer that holds the body while the block lasts. `moved` is told of each piece."""
-        if self._uploading[client] >= MAX_UPLOADS:
-            raise Refusal("busy", f"{client} already has {MAX_UPLOADS} uploads under way", 1)
-        async with AsyncExitStack() as stack:
-            self._uploading[client] += 1
-            stack.callback(self._finished, client)
-            if size <= SMALL or await _take_place(self._in_memory, 1, stack):
-                yield await self._to_memory(request, size, moved)
+    async def whole(self, request: Request, client: str, size: int, reach: Reach) -> AsyncIterator[Received]:
+        """Gives the tensors of a request whose body has at most `size` bytes."""
+        with self._counted(client):
+            if size <= max(SMALL, self._batch_size()):
+                pieces = [piece async for piece in self._pieces(request, size, reach)]
+                tensors = Received(b"".join(pieces))
+                pieces.clear()
+                yield tensors
+                return
+            run = self._engine.run
+            name = new_id()
+            is_logged = False
+            try:
+                await self._stream(request, size, reach, lambda _, batch: self._staging.append(name, batch))
+                tensors = await run(self._staged, name)
+                yield tensors
+                is_logged = tensors.is_logged
+            finally:
+                if not is_logged:
+                    await run(self._staging.delete, name)
+
+    async def piece(self, request: Request, upload: Upload, start: int) -> None:
+        """Adds a request's body to an upload. If the body is cut short, what came of it is kept."""
+        upload.check_start(start)
+        size = declared_size(request, upload.note.size - start)
+        with self._counted(upload.note.client):
+            await self._stream(
+                request,
+                size,
+                lambda count: upload.reach(start + count),
+                lambda written, batch: upload.write(start + written, batch),
+            )
+
+    @asynccontextmanager
+    async def uploaded(self, client: str, id: str, kernel: str) -> AsyncIterator[Received]:
+        """Gives the tensors that came in pieces. They stay if the block fails through no fault of theirs."""
+        upload = self._uploads.take(client, id, kernel)
+        try:
+            tensors = await self._engine.run(self._staged, id)
+            if tensors.checksum != upload.note.checksum:
+                raise Refusal("damaged", "the upload doesn't have the checksum that was announced", 0)
+            yield tensors
+        except BaseException as error:
+            if isinstance(error, Refusal) and error.code not in _MAY_PASS:
+                await self._engine.run(upload.delete, False)
             else:
-                # A body that is being read ties up more buffers than one that waits, so these queue too.
-                await _take_place(self._on_disk, 10, stack)
-                yield await self._to_disk(request, size, moved)
+                self._uploads.put_back(upload)
+            raise
+        await self._engine.run(upload.delete, tensors.is_logged)
 
-    def _finished(self, client: str) -> None:
-        self._uploading[client] -= 1
-        if not self._uploading[client]:
-            del self._uploading[client]
+    def _staged(self, name: str) -> Received:
+        return Received(self._staging.read(name), name)
 
-    async def _to_memory(self, request: Request, size: int, moved: Moved) -> Any:
-        data = np.empty(size, np.uint8).data
-        filled = 0
-        async for piece in self._pieces(request, size):
-            moved(len(piece))
-            data[filled : filled + len(piece)] = piece
-            filled += len(piece)
-        return data[:filled]
+    def _batch_size(self) -> int:
+        return _BATCH * _MAX_BATCHING // max(_MAX_BATCHING, len(self._uploading))
 
-    async def _to_disk(self, request: Request, size: int, moved: Moved) -> Any:
-        run = self._engine.run
-        with (
-            as_state_error("hold an upload on disk"),
-            await run(lambda: tempfile.TemporaryFile(dir=self._folder)) as file,
-        ):
-            async for piece in self._pieces(request, size):
-                moved(len(piece))
-                await run(file.write, piece)
-            return await run(np.memmap, file, np.uint8, "r") if file.tell() else b""
+    @contextmanager
+    def _counted(self, client: str) -> Iterator[None]:
+        if self._uploading[client] >= MAX_UPLOADS:
+            raise too_many(client)
+        self._uploading[client] += 1
+        try:
+            yield
+        finally:
+            self._uploading[client] -= 1
+            if not self._uploading[client]:
+                del self._uploading[client]
 
-    async def _pieces(self, request: Request, limit: int) -> AsyncIterator[bytes]:
+    async def _stream(
+        self, request: Request, limit: int, reach: Reach, write: Callable[[int, list[bytes]], None]
+    ) -> None:
+        """Calls `write` on a thread, with the count of the bytes before a batch, and the batch."""
+        batch: list[bytes] = []
+        written = 0
+        held = 0
+        try:
+            async for piece in self._pieces(request, limit, reach):
+                batch.append(piece)
+                held += len(piece)
+                if held >= self._batch_size():
+                    full, batch = batch, []
+                    await self._engine.run(write, written, full)
+                    full.clear()
+                    written += held
+                    held = 0
+        finally:
+            if batch:
+                await self._engine.run(write, written, batch)
+
+    async def _pieces(self, request: Request, limit: int, reach: Reach | None = None) -> AsyncIterator[bytes]:
         more = True
-        left = limit
+        count = 0
         while more:
             try:
-                async with asyncio.timeout(self._stall):
+                async with asyncio.timeout(self.stall):
                     event = await request.receive()
             except TimeoutError:
-                raise Refusal("stalled", f"nothing of the body came for {self._stall:g}s") from None
+                raise Refusal("stalled", f"nothing of the body came for {self.stall:g}s") from None
             if event["type"] != "http.request":
                 raise Refusal("malformed", "the body was cut short")
             piece = event.get("body", b"")
             more = event.get("more_body", False)
-            left -= len(piece)
-            if left < 0:
+            count += len(piece)
+            if count > limit:
                 raise too_large(limit)
+            if reach:
+                reach(count)
             yield piece
-
-
-async def _take_place(places: asyncio.Semaphore, patience: float, stack: AsyncExitStack) -> bool:
-    try:
-        async with asyncio.timeout(patience):
-            await stack.enter_async_context(places)
-    except TimeoutError:
-        return False
-    return True

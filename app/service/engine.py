@@ -13,6 +13,7 @@ from ..errors import Refusal
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.job import Job
 from ..rounds.steering import Steering
+from .inbox import Inbox
 
 logger = logging.getLogger("kernelyard")
 
@@ -24,7 +25,8 @@ _TICK = 0.2  # the clock may be a host's, so it is looked at and not slept on
 class Engine:
     """Runs a coordinator behind a service, and wakes the long polls when its job has news."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, inbox: Inbox) -> None:
+        self.inbox = inbox
         self.dispatcher = dispatcher
         self.coordinator = dispatcher.coordinator
         self._steering = Steering(self.coordinator)
@@ -57,6 +59,7 @@ class Engine:
                 raise Refusal("unavailable", "the service is closed")
             if not self.has_started:
                 stack.enter_context(self.coordinator)
+                stack.enter_context(self.inbox.opened())
                 ticker = threading.Thread(target=self._tick, name="kernelyard-deadline", daemon=True)
                 self.has_started = True
                 ticker.start()
@@ -156,6 +159,7 @@ class Engine:
         while not self._stop.wait(_TICK):
             try:
                 self.advance()
+                self.inbox.tidy()
                 for table, last in flushed.items():
                     if clock() - last >= (table.settings.flush_interval or math.inf):
                         flushed[table] = clock()

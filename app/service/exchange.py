@@ -1,29 +1,34 @@
 """A request, and those that its caller asked to have follow it, which saves it round trips."""
 
-from typing import Any
+import json
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from starlette.responses import Response
 
-from ..errors import Refusal, TensorError
+from ..errors import Refusal
+from ..messages.http import EARLIER, MAX_HEADER_BYTES
 from ..messages.requests import Reply, Request
-from ..rounds.dispatcher import Dispatcher
 from ..rounds.job import NotYet
-from ..tensors.model import Owned
-from ..tensors.wire import decode
-from .replies import Call, reply_response
+from ..tensors.encoded import encode
+from .downloads import Download
+from .engine import Engine
+from .received import Received
+from .replies import Call
 
-_MAX_EARLIER_BYTES = 1024  # earlier replies travel in a header, and proxies allow few kilobytes of those
+_MAX_EARLIER_BYTES = MAX_HEADER_BYTES - 256  # the rest is for the message of a model
 
 
 class Exchange:
     """Takes its steps, each a kernel's name and a request, as far as the job allows."""
 
-    def __init__(self, dispatcher: Dispatcher, call: Call, steps: list[tuple[str, Request]]) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, engine: Engine, call: Call, steps: list[tuple[str, Request]]) -> None:
+        self._engine = engine
+        self._dispatcher = engine.dispatcher
         self._call = call
         self._steps = steps
-        self._response: Response | None = None
-        self.exclusive = any(dispatcher.kernels[name].exclusive for name, _ in steps)
+        self._response: Response | Download | None = None
+        self.exclusive = any(self._dispatcher.kernels[name].exclusive for name, _ in steps)
         self.answered: list[Reply] = []
         self.pending: Reply | None = None
         """The reply to the next step, if it says "not yet"."""
@@ -41,10 +46,49 @@ class Exchange:
         name, request = self._steps[0]
         job = self._dispatcher.coordinator.job
         reply = self._dispatcher.kernels[name].answer_at_once(job, self._call.identity.client, request)
-        return reply_response(reply, ()) if reply and len(self._steps) == 1 else None
+        return _json_response(reply, {}) if reply and len(self._steps) == 1 else None
 
-    def admit(self) -> None:
+    async def admit(self) -> None:
         """Raises the `Refusal` that the first request would get whatever its tensors are."""
+        await self._until_unblocked(self._admit)
+
+    async def deliver(self, tensors: Received) -> None:
+        """Takes the first step, whose request is given these tensors, and any more that need no wait."""
+        await self._until_unblocked(lambda: self.proceed(tensors))
+
+    def proceed(self, tensors: Received | None = None) -> None:
+        """Goes on until it is complete, pending or blocked."""
+        self.pending = None
+        self.blocked = False
+        while not (self.is_complete or self.pending or self.blocked):
+            name, request = self._steps[len(self.answered)]
+            try:
+                self._take(name, request, None if self.answered else tensors)
+            except NotYet:
+                self.blocked = True
+            except Refusal:
+                if not self.answered:
+                    raise
+                # The earlier steps stand, and the caller can ask for this one itself.
+                self._response = self.response()
+
+    def response(self) -> Response | Download:
+        if self._response:
+            return self._response
+        *earlier, last = [*self.answered, self.pending] if self.pending else self.answered
+        headers = {EARLIER: _listed(earlier)} if earlier else {}
+        tensors = vars(last).get("tensors")
+        if tensors is None:
+            return _json_response(last, headers)
+        return Download(encode(tensors), json.dumps(last.model_dump(mode="json")), headers)
+
+    async def _until_unblocked(self, step: Callable[[], None]) -> None:
+        await self._engine.run(step, exclusive=self.exclusive)
+        while self.blocked and not (self.answered or self.pending):
+            await self._engine.advanced()
+            await self._engine.run(step, exclusive=self.exclusive)
+
+    def _admit(self) -> None:
         name, request = self._steps[0]
         try:
             self._dispatcher.admit(self._call.identity, request, name)
@@ -52,51 +96,28 @@ class Exchange:
         except NotYet:
             self.blocked = True
 
-    def proceed(self, data: Any = None) -> None:
-        """Goes on until it is complete, pending or blocked. `data` holds the first request's tensors."""
-        self.pending = None
-        self.blocked = False
-        while not (self.is_complete or self.pending or self.blocked):
-            name, request = self._steps[len(self.answered)]
-            if data is not None and not self.answered:
-                request = request.model_copy(update={"tensors": _decoded(data)})
-            try:
-                self._take(name, request)
-            except NotYet:
-                self.blocked = True
-            except Refusal:
-                if not self.answered:
-                    raise
-                self._response = (
-                    self.response()
-                )  # the earlier steps stand, and it can ask for this one itself
-
-    def response(self) -> Response:
-        if self._response:
-            return self._response
-        *earlier, last = [*self.answered, self.pending] if self.pending else self.answered
-        return reply_response(last, earlier)
-
-    def _take(self, name: str, request: Request) -> None:
+    def _take(self, name: str, request: Request, tensors: Received | None) -> None:
         job = self._dispatcher.coordinator.job
+        caller = self._call.identity
         self.news = job.news
         chores = job.chores
-        reply = self._dispatcher.answer(self._call.identity, request, name, self._call.costs)
+        if tensors:
+            request = tensors.within(request)
+        with self._engine.inbox.log.noting(caller, name, request, tensors) if tensors else nullcontext():
+            reply = self._dispatcher.answer(caller, request, name, self._call.costs)
         self.blocked = job.chores != chores and self._dispatcher.kernels[name].exclusive
         if reply.pending:
             self.pending = reply
             return
         self.answered.append(reply)
-        if len(self.answered) == len(self._steps) or not _fits_a_header(reply):
+        is_last = len(self.answered) == len(self._steps) or vars(reply).get("tensors") is not None
+        if is_last or len(_listed(self.answered)) > _MAX_EARLIER_BYTES:
             self._response = self.response()
 
 
-def _fits_a_header(reply: Reply) -> bool:
-    return vars(reply).get("tensors") is None and len(reply.model_dump_json()) <= _MAX_EARLIER_BYTES
+def _listed(replies: list[Reply]) -> str:
+    return json.dumps([reply.model_dump(mode="json") for reply in replies])
 
 
-def _decoded(data: Any) -> Any:
-    try:
-        return Owned(decode(data))
-    except TensorError as error:
-        raise Refusal("malformed", str(error)) from None
+def _json_response(reply: Reply, headers: dict[str, str]) -> Response:
+    return Response(reply.model_dump_json(), 200, headers, "application/json")

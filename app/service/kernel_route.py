@@ -2,24 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import parse_qs
 
-from pydantic_core import from_json
 from starlette.responses import Response
 
-from ...config.options import validate
-from ..errors import Refusal, SettingsError, suggest
+from ..errors import Refusal, suggest
 from ..messages.http import GUEST, MAX_WAIT, MESSAGE
-from ..messages.requests import Request
 from ..rounds.job import Job
 from .bodies import SMALL, Bodies, declared_size
+from .downloads import Download
 from .engine import Engine
 from .exchange import Exchange
-from .replies import Call, TensorResponse
-from .transfers import Watch, unwatched, watched
+from .received import message_of, takes_tensors
+from .replies import Call
 
 _MAX_FOLLOWING = 3
 
@@ -32,21 +31,24 @@ class KernelRoute:
         self._engine = engine
         self._bodies = bodies
         self._kernels = engine.dispatcher.kernels
-        self._with_tensors = {
-            name for name, kernel in self._kernels.items() if "tensors" in kernel.request.model_fields
-        }
-        self._takes_tensors = name in self._with_tensors
+        self._takes_tensors = takes_tensors(self._kernels[name].request)
 
     async def __call__(self, call: Call) -> Response:
         engine = self._engine
-        wait, following = _query(call.request.scope["query_string"])
-        watch = self._note_contact(call)
-        if self._takes_tensors:
-            exchange = await self._upload(call, following, watch)
+        client = call.identity.client
+        wait, following, upload = _query(call.request.scope["query_string"])
+        if engine.inbox.is_watched(self._name):
+            engine.job.presence.hear(client, call.request.headers.get(GUEST, "")[:64])
+        if self._takes_tensors and upload is None:
+            exchange = await self._deliver_body(call, following)
+        elif self._takes_tensors:
+            exchange = self._exchange(call, await self._bodies.small(call.request), self._name, following)
+            async with self._bodies.uploaded(client, str(upload), self._name) as tensors:
+                await exchange.deliver(tensors)
         else:
-            exchange = self._exchange(call, await self._bodies.small(call.request), following)
-            if response := exchange.answer_at_once():
-                return response
+            exchange = self._exchange(call, await self._bodies.small(call.request), self._name, following)
+            if answer := exchange.answer_at_once():
+                return answer
             await engine.run(exchange.proceed, exclusive=exchange.exclusive)
 
         until = time.monotonic() + wait
@@ -62,40 +64,28 @@ class KernelRoute:
                     break
             await engine.run(exchange.proceed, exclusive=exchange.exclusive)
         response = exchange.response()
-        if isinstance(response, TensorResponse):
-            response.watch = watch
-        return response
+        if not isinstance(response, Download):
+            return response
+        progress = partial(engine.inbox.progress, client, self._name, "download")
+        return response.response(call.request.headers, progress, self._bodies.stall)
 
-    def _note_contact(self, call: Call) -> Watch:
-        """Only a model's transfers are watched. A client may have any number of processes that use tables."""
-        if self._kernels[self._name].max_bytes is not None:
-            return unwatched
-        job = self._engine.job
-        job.presence.hear(call.identity.client, call.request.headers.get(GUEST, "")[:64])
-        return partial(watched, job, call.identity.client)
-
-    async def _upload(self, call: Call, following: list[str], watch: Watch) -> Exchange:
+    async def _deliver_body(self, call: Call, following: list[str]) -> Exchange:
         """Returns an exchange whose first step has been taken. What is bound to fail is refused unread."""
         client = call.identity.client
-        dispatcher = self._engine.dispatcher
+        async with announcing_refusal(self._engine, client, self._name):
+            size = declared_size(call.request, self._engine.dispatcher.max_bytes(self._name))
+        message = call.request.headers.get(MESSAGE, "").encode("latin-1")
+        exchange = self._exchange(call, message, f"the {MESSAGE} header", following)
+        progress = self._engine.inbox.progress(client, self._name, "upload", size)
+        progress.reach(0)
         try:
-            size = declared_size(call.request, dispatcher.max_bytes(self._name))
-        except Refusal as refusal:
-            await self._engine.run(dispatcher.refused, client, self._name, refusal, exclusive=True)
-            raise
-        exchange = self._exchange(call, call.request.headers.get(MESSAGE, "").encode("latin-1"), following)
-        with watch("upload", size) as moved:
             if size > SMALL:
-                await self._take_first_step(exchange, exchange.admit)
-            async with self._bodies.large(call.request, client, size, moved) as data:
-                await self._take_first_step(exchange, exchange.proceed, data)
+                await exchange.admit()
+            async with self._bodies.whole(call.request, client, size, progress.reach) as tensors:
+                await exchange.deliver(tensors)
+        finally:
+            progress.end()
         return exchange
-
-    async def _take_first_step(self, exchange: Exchange, step: Callable[..., None], *args: Any) -> None:
-        await self._engine.run(step, *args, exclusive=exchange.exclusive)
-        while exchange.blocked and not (exchange.answered or exchange.pending):
-            await self._engine.advanced()
-            await self._engine.run(step, *args, exclusive=exchange.exclusive)
 
     async def _news(self, call: Call, seen: int, seconds: float) -> bool:
         """Waits for the job's news. Returns False if the time runs out, or the caller hangs up, first."""
@@ -112,30 +102,29 @@ class KernelRoute:
             await self._engine.run(self._engine.change, hang_up, exclusive=True)
         return done == {news}
 
-    def _exchange(self, call: Call, message: bytes, following: list[str]) -> Exchange:
-        steps = [(self._name, self._request(self._name, message))]
+    def _exchange(self, call: Call, message: bytes, place: str, following: list[str]) -> Exchange:
+        steps = [(self._name, message_of(self._kernels[self._name].request, message, place))]
         for name in following:
-            if name not in self._kernels or name in self._with_tensors:
+            if name not in self._kernels or takes_tensors(self._kernels[name].request):
                 raise Refusal("malformed", f"`then` can't name {name!r:.60}. {suggest(name, self._kernels)}")
             call.identity.require(self._engine.dispatcher.roles(name))
-            steps.append((name, self._request(name, b"")))
-        return Exchange(self._engine.dispatcher, call, steps)
+            steps.append((name, message_of(self._kernels[name].request, b"", name)))
+        return Exchange(self._engine, call, steps)
 
-    def _request(self, name: str, message: bytes) -> Request:
-        has_tensors = name in self._with_tensors
-        place = f"the {MESSAGE} header" if has_tensors else name
-        try:
-            fields = from_json(message or b"{}") | ({"tensors": None} if has_tensors else {})
-            return validate(self._kernels[name].request, fields)
-        except SettingsError as error:
-            raise Refusal("malformed", f"in {place}, {error.problems[0]!s:.400}") from None
-        except (ValueError, TypeError) as error:
-            raise Refusal("malformed", f"the message in {place} should be a JSON object: {error}") from None
+
+@asynccontextmanager
+async def announcing_refusal(engine: Engine, client: str, kernel: str) -> AsyncIterator[None]:
+    """Has a refusal in the block count as the kernel's own, which may cost the client its place."""
+    try:
+        yield
+    except Refusal as refusal:
+        await engine.run(engine.dispatcher.refused, client, kernel, refusal, exclusive=True)
+        raise
 
 
 @lru_cache(maxsize=16)
-def _query(text: bytes) -> tuple[float, list[str]]:
-    """Returns the seconds to wait, and the kernels that follow."""
+def _query(text: bytes) -> tuple[float, list[str], str | None]:
+    """Returns the seconds to wait, the kernels that follow, and the upload that holds the tensors."""
     query = parse_qs(text.decode("latin-1"))
     wait = query.get("wait", ["0"])[0]
     following = query.get("then", [])
@@ -143,4 +132,4 @@ def _query(text: bytes) -> tuple[float, list[str]]:
         raise Refusal("malformed", "`wait` should be a number of seconds")
     if len(following) > _MAX_FOLLOWING:
         raise Refusal("malformed", f"`then` may be given {_MAX_FOLLOWING} times at most")
-    return min(float(wait), MAX_WAIT), following
+    return min(float(wait), MAX_WAIT), following, query.get("upload", [None])[0]

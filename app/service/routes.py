@@ -19,6 +19,7 @@ from .engine import Engine
 from .kernel_route import KernelRoute
 from .openapi import describe
 from .replies import Call, Route, as_json
+from .upload_routes import UploadRoutes
 
 ANYONE: tuple[str, ...] = ()
 ADMINS = ("admin",)
@@ -97,7 +98,7 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics, page: Page) -> d
     routes = {
         "/v1/health": Route("GET", ANYONE, fine, "The process is alive."),
         "/v1/ready": Route("GET", ANYONE, fine, "The job is open and takes requests."),
-        "/v1/status": replace(route("GET", ROLES, "Where the job stands.", status), also_by_post=True),
+        "/v1/status": replace(route("GET", ROLES, "Where the job stands.", status), other_methods=("POST",)),
         "/v1/openapi.json": route("GET", ROLES, "This description.", openapi),
         "/v1/pause": route("POST", ADMINS, "Start and commit nothing until resumed.", steer(Steering.pause)),
         "/v1/resume": route("POST", ADMINS, "Go on after a pause or a stop.", steer(Steering.resume)),
@@ -108,6 +109,7 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics, page: Page) -> d
         "/v1/metrics": route("GET", ADMINS, "Prometheus metrics.", prometheus),
     }
     dispatcher = engine.dispatcher
+    routes |= UploadRoutes(engine, bodies).routes()
     offered = [("POST", f"/v1/{name}", name) for name in dispatcher.kernels]
     for method, path, name in [*offered, ("GET", "/v1/model", "get_model")]:
         if path in routes:

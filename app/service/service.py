@@ -24,6 +24,7 @@ from ..messages.task import Task
 from ..rounds.coordinator import Coordinator
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.observer import Observe
+from ..state.staging import FolderStaging
 from ..state.store import StateStore
 from ..state.tokens import Tokens
 from ..tensors.model import Array, Model
@@ -33,8 +34,10 @@ from .bodies import Bodies
 from .browsers import PAGE, with_password_as_token
 from .engine import Engine
 from .held_out import HeldOutEvaluation
+from .inbox import Inbox
 from .replies import Call, refusal_response
 from .routes import Metrics, Page, routes_of
+from .upload_routes import template_of
 
 logger = logging.getLogger("kernelyard")
 
@@ -66,7 +69,6 @@ class Service:
         metrics: Metrics,
         page: Page,
     ) -> None:
-        folder = store.folder
         own_task = task() if settings.job.task or (model is None and not settings.job.model) else None
         buffers = globs(buffers) + globs(own_task.buffers if own_task else ())
         observers = [metrics, *observers]
@@ -86,10 +88,9 @@ class Service:
         self.ledger = coordinator.ledger
         self._authenticator = authenticator
         self._metrics = metrics
-        self._engine = Engine(dispatchers(coordinator))
-        self._routes = routes_of(
-            self._engine, Bodies(self._engine, folder, settings.server.stall), metrics, page
-        )
+        dispatcher = dispatchers(coordinator)
+        self._engine = Engine(dispatcher, Inbox(FolderStaging(store.folder), dispatcher, tokens))
+        self._routes = routes_of(self._engine, Bodies(self._engine, settings.server.stall), metrics, page)
 
     def __enter__(self) -> Self:
         self._engine.start()
@@ -149,7 +150,7 @@ class Service:
             return await Router(lifespan=self.lifespan)(scope, receive, send)
         start = time.perf_counter()
         costs: dict[str, float] = {}
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = template_of(scope["path"].removeprefix(scope.get("root_path", "")))
         try:
             response = await self._respond(Request(scope, receive), path, costs)
         except Refusal as refusal:
@@ -175,7 +176,11 @@ class Service:
         if route.roles:
             identity.require(route.roles)
         if request.method not in route.methods:
-            raise Refusal("wrong_method", f"this route takes {' or '.join(route.methods)}")
+            response = refusal_response(
+                Refusal("wrong_method", f"this route takes {' or '.join(route.methods)}")
+            )
+            response.headers["Allow"] = ", ".join(route.methods)
+            return response
         if not self._engine.is_open and path != "/v1/health":
             try:
                 await self._engine.run(self._engine.start)

@@ -1,34 +1,33 @@
 """Shows the job that a client's transfer is moving, which keeps the client alive."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-
 from ..rounds.job import Job
-from ..rounds.presence import Direction
-
-Moved = Callable[[int], None]
-"""Is told of the bytes in each piece."""
-Watch = Callable[[Direction, int], AbstractContextManager[Moved]]
-"""Watches a transfer of so many bytes for the length of a block."""
+from ..rounds.presence import Direction, Transfer
 
 
-def unwatched(direction: Direction, total: int) -> AbstractContextManager[Moved]:
-    return nullcontext(lambda count: None)
+class Progress:
+    """Reports one transfer of `total` bytes. With no `client`, nobody is told."""
 
+    def __init__(self, job: Job, client: str | None, direction: Direction, total: int) -> None:
+        self._records = job.presence.records
+        self._clock = job.clock
+        self._client = client or ""
+        self._direction = direction
+        self._total = total
+        self._transfer: Transfer | None = None
 
-@contextmanager
-def watched(job: Job, client: str, direction: Direction, total: int) -> Iterator[Moved]:
-    record = job.presence.records.get(client)
-    if record is None:
-        yield lambda count: None
-        return
-    transfer = record.begin(direction, total, job.clock())
+    def reach(self, count: int) -> None:
+        """Notes how many bytes have come through. The first call, or the first after `end`, begins it."""
+        record = self._records.get(self._client)
+        if record is None:
+            return
+        now = self._clock()
+        transfer = self._transfer or record.begin(self._direction, self._total, now)
+        transfer.bytes = count
+        record.transfer = self._transfer = transfer
+        record.last_seen = now
 
-    def moved(count: int) -> None:
-        transfer.bytes += count
-        record.last_seen = job.clock()
-
-    try:
-        yield moved
-    finally:
-        record.end(transfer)
+    def end(self) -> None:
+        record = self._records.get(self._client)
+        if record and self._transfer:
+            record.end(self._transfer)
+        self._transfer = None

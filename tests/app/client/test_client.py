@@ -1,14 +1,13 @@
 import asyncio
 import io
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import kernelyard as ky
-from kernelyard.app.client.progress import tracked
+from kernelyard.app.client.progress import Bar
 
 MODEL = {"w": np.zeros(200_000, "float32"), "h": np.zeros(2, "bfloat16")}
 ONE = {"rounds": {"clients": 1}, "job": {"iterations": 2}, "server": {"auth": "none"}}
@@ -87,7 +86,13 @@ def test_a_long_transfer_shows_a_bar_on_a_terminal(monkeypatch):
 
     monkeypatch.setattr(sys, "stderr", screen := Terminal())
     monkeypatch.setenv("TERM", "xterm")
-    assert [time.sleep(0.4) or piece for piece in tracked([b"ab"] * 4, "sending", 8)] == [b"ab"] * 4
+    with Bar("sending", 8) as bar:
+        monkeypatch.setattr(bar, "_patience", float("inf"))
+        bar.reach(2)
+        assert not screen.getvalue()
+        monkeypatch.setattr(bar, "_patience", 0)
+        bar.reach(4)
+        bar.reach(8)
     assert "8/8 bytes" in screen.getvalue()
 
 
