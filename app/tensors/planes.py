@@ -14,6 +14,8 @@ from .model import Array
 
 Plane = bytes | memoryview
 
+# A plane's repeats are mostly chance. A tiny hash table finds fewer, which is both quicker and shorter.
+_ZSTD = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 _MAX_WINDOW = 1 << 20
 _WORTH_COMPRESSING = 0.97  # a plane that shrinks less than this is quicker to read as it is
 
@@ -24,7 +26,7 @@ def to_planes(values: Array, base: Array | None) -> dict[int, Plane]:
         return {}
     codes = _codes_of(values, base)
     used_bits = int(np.bitwise_or.reduce(codes))
-    compressor = zstandard.ZstdCompressor(level=1)
+    compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
     planes: dict[int, Plane] = {}
     for place in range(codes.itemsize):
         if used_bits >> 8 * place & 0xFF:
