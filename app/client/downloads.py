@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from http.client import HTTPResponse
@@ -14,7 +15,7 @@ import numpy as np
 from ..files import checksum, mapped
 from ..messages.http import MESSAGE, MESSAGE_LENGTH
 from ..tensors.space import ClientSpace, Space
-from .progress import Bar
+from .progress import Bar, Measured
 
 _PIECE = 1 << 18
 _WORTH_STORING = 1 << 20
@@ -87,12 +88,11 @@ class _StoredPart(_Part):
 class Downloader:
     """Keeps one unfinished file for each kernel. With a `state_dir`, a large one outlasts the process."""
 
-    def __init__(self, state_dir: Path | None) -> None:
+    def __init__(self, state_dir: Path | None, measured: Measured) -> None:
         self._state_dir = state_dir
         self._space = ClientSpace(state_dir)
         self._parts: dict[str, _Part | None] = {}
-        self.bytes = 0
-        """How many bytes it has received, of all files."""
+        self._measured = measured
 
     def held(self, kernel: str) -> int:
         """Returns how many bytes it has of a kernel's unfinished file."""
@@ -157,12 +157,13 @@ class Downloader:
         return Path(self._state_dir or "", "downloads", quote(kernel, safe=""))
 
     def _fill(self, part: _Part, response: HTTPResponse) -> None:
+        start = part.filled
+        began = time.monotonic()
         with Bar("receiving", part.size) as bar:
+            bar.callback(lambda: self._measured(part.filled - start, time.monotonic() - began))
             while part.filled < part.size:
-                count = part.add(response.readinto)
-                if not count:
+                if not part.add(response.readinto):
                     raise ConnectionResetError("the reply was cut short")
-                self.bytes += count
                 bar.reach(part.filled)
         response.read()
 

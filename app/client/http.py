@@ -4,17 +4,31 @@ import json
 import math
 import uuid
 from contextlib import suppress
+from functools import partial
+from http.client import HTTPResponse
 from typing import Any
 from urllib.parse import quote
 
 from ...config.client import ClientSettings
 from ..errors import ConnectionFailed, Refusal, TooLargeForProxy
+from ..messages.differences import DIFFERENCE
 from ..messages.http import CLIENT, EARLIER, GUEST, JSON, MAX_HEADER_BYTES, MESSAGE, TENSORS
 from ..messages.identity import checked_id
-from ..messages.requests import Assignment, GetModel, Heartbeat, Reply, Request, StartJob, UpdateModel
+from ..messages.requests import (
+    Assignment,
+    CommittedModel,
+    GetModel,
+    Heartbeat,
+    Reply,
+    Request,
+    StartJob,
+    UpdateModel,
+)
+from ..tensors.difference import bytes_in
 from ..tensors.encoded import Encoded, encode
 from ..tensors.wire import decode
 from .connection import Connection
+from .differences import Differences
 from .downloads import Downloader, has_tensors
 from .transport import Transport
 from .uploads import Uploader
@@ -38,8 +52,10 @@ class HttpTransport(Transport):
         self._ahead: list[Reply] = []
         self._reads_ahead = False
         self._model_is_small = False
-        self._uploader = Uploader(self._connection, self._headers)
-        self._downloader = Downloader(settings.state_dir)
+        self._differences = Differences(settings.state_dir)
+        measured = self._differences.measured
+        self._uploader = Uploader(self._connection, self._headers, partial(measured, "upload"))
+        self._downloader = Downloader(settings.state_dir, partial(measured, "download"))
         self._for_heartbeats: HttpTransport | None = None
 
     def __str__(self) -> str:
@@ -85,15 +101,18 @@ class HttpTransport(Transport):
         following = _FOLLOWING.get(type(request), []) if self._reads_ahead else []
         kinds = [type(request), *(kind for kind in following if kind is not GetModel or self._model_is_small)]
         message = request.model_dump(mode="json")
-        tensors = vars(request).get("tensors")
+        has_file = vars(request).get("tensors") is not None
         while True:
             held = self._downloader.held(request.kernel)
             try:
-                if tensors is not None:
-                    return self._upload(kinds, message, encode(tensors))
+                if has_file:
+                    return self._upload(kinds, message, encode(self._differences.outgoing(request)))
                 return self._post(kinds, {"Content-Type": JSON}, json.dumps(message).encode())
             except OSError:
                 if self._downloader.held(request.kernel) <= held:
+                    raise
+            except Refusal as refusal:
+                if not (type(request) is UpdateModel and self._differences.should_send_whole(refusal)):
                     raise
 
     def _upload(self, kinds: list[type[Request]], message: dict[str, Any], file: Encoded) -> list[Reply]:
@@ -123,26 +142,29 @@ class HttpTransport(Transport):
         path = f"/v1/{quote(kernel)}?wait={self._connection.wait:g}{query}"
         path += "".join(f"&then={kind.kernel}" for kind in kinds[1:])
         headers = self._headers | headers | self._downloader.headers(kernel)
+        if any(kind.reply is CommittedModel for kind in kinds):
+            headers |= self._differences.headers
         replies: list[Reply] = []
         try:
             with self._connection.request("POST", path, headers, body) as response:
                 earlier = json.loads(response.headers.get(EARLIER, "[]"))
                 pairs = zip(kinds[:-1], earlier, strict=False)
                 replies += [kind.reply.model_validate(fields) for kind, fields in pairs]
-                last = kinds[len(replies)]
-                if has_tensors(response):
-                    # Any number of processes may use tables from one state folder.
-                    may_store = "tensors" not in last.model_fields
-                    fields, data = self._downloader.receive(last.kernel, response, may_store)
-                    fields = fields | {"tensors": decode(data)}
-                    self._model_is_small = last is GetModel and len(data) <= _SMALL
-                else:
-                    fields = json.loads(response.read())
-                replies.append(last.reply.model_validate(fields))
+                replies.append(self._last_reply(kinds[len(replies)], response))
         except OSError:
             if not replies:  # otherwise they stand, and the caller's next request goes on with the download
                 raise
         return replies
+
+    def _last_reply(self, kind: type[Request], response: HTTPResponse) -> Reply:
+        if not has_tensors(response):
+            return kind.reply.model_validate(json.loads(response.read()))
+        may_store = "tensors" not in kind.model_fields  # many processes may use tables from one state folder
+        fields, data = self._downloader.receive(kind.kernel, response, may_store)
+        reply = kind.reply.model_validate(fields | {"tensors": decode(data)})
+        reply = self._differences.received(reply, {DIFFERENCE: response.headers.get(DIFFERENCE, "")})
+        self._model_is_small = kind is GetModel and bytes_in(vars(reply)["tensors"]) <= _SMALL
+        return reply
 
 
 def _credentials(settings: ClientSettings) -> dict[str, str]:

@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+Measured = Callable[[int, float], None]
+"""Is told that so many bytes have travelled in so many seconds."""
+
 
 class Bar(ExitStack):
     """Shows a transfer during a block, once a second has passed, if standard error is a terminal."""

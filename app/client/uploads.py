@@ -10,7 +10,7 @@ from ..messages.http import JSON, OFFSET, PIECE, UPLOADS, UploadPlace
 from ..tensors.encoded import Encoded
 from .connection import Connection
 from .pace import Pace
-from .progress import Bar
+from .progress import Bar, Measured
 
 _SETTLING = 0.05  # seconds for the server to store the last bytes of a piece that was cut
 
@@ -18,12 +18,11 @@ _SETTLING = 0.05  # seconds for the server to store the last bytes of a piece th
 class Uploader:
     """It remembers nothing about a file, since the server knows an upload by its checksum."""
 
-    def __init__(self, connection: Connection, credentials: Mapping[str, str]) -> None:
+    def __init__(self, connection: Connection, credentials: Mapping[str, str], measured: Measured) -> None:
         self._connection = connection
         self._credentials = credentials
         self.pace = Pace()
-        self.bytes = 0
-        """How many bytes the server has taken, of all files."""
+        self._measured = measured
 
     def send(self, kernel: str, message: dict[str, Any], file: Encoded) -> str:
         """Returns the id of the complete upload. It raises an `OSError` only if a try has got nowhere."""
@@ -36,9 +35,7 @@ class Uploader:
                     self._send_rest(file, place, bar)
                 except OSError:
                     time.sleep(_SETTLING)
-                    reached = place.offset
                     place = self._announce(new)
-                    self.bytes += max(0, place.offset - reached)
                     if place.offset <= start:
                         raise
         return place.id
@@ -61,9 +58,10 @@ class Uploader:
                 self.pace.cut(size)
                 raise
             else:
-                self.pace.arrived(size, time.monotonic() - began)
+                seconds = time.monotonic() - began
+                self.pace.arrived(size, seconds)
+                self._measured(size, seconds)
                 place.offset += size
-                self.bytes += size
 
     def _send_piece(self, file: Encoded, place: UploadPlace, size: int, bar: Bar) -> None:
         def body(reached: int) -> Iterator[memoryview]:

@@ -38,6 +38,7 @@ STATUSES = {
     "unselected": 409,
     "offset": 409,
     "damaged": 409,
+    "unknown_base": 409,
     "finished": 410,
     "too_large": 413,
     "range": 416,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 from starlette.responses import Response
 
@@ -10,13 +11,15 @@ from ..errors import Refusal
 from ..messages.http import EARLIER, MAX_HEADER_BYTES
 from ..messages.requests import Reply, Request
 from ..rounds.job import NotYet
-from ..tensors.encoded import encode
+from ..tensors.difference import is_difference
+from ..tensors.encoded import BLOCK, encode
+from .differences import Differences
 from .downloads import Download
 from .engine import Engine
 from .received import Received
 from .replies import Call
 
-_MAX_EARLIER_BYTES = MAX_HEADER_BYTES - 256  # the rest is for the message of a model
+_MAX_EARLIER_BYTES = MAX_HEADER_BYTES - 256  # the rest is for what is said of a model
 
 
 class Exchange:
@@ -27,7 +30,7 @@ class Exchange:
         self._dispatcher = engine.dispatcher
         self._call = call
         self._steps = steps
-        self._response: Response | Download | None = None
+        self.is_complete = False
         self.exclusive = any(self._dispatcher.kernels[name].exclusive for name, _ in steps)
         self.answered: list[Reply] = []
         self.pending: Reply | None = None
@@ -36,10 +39,6 @@ class Exchange:
         """True if the coordinator must advance before anything more is done or sent."""
         self.news = 0
         """The job's `news` just before the last step."""
-
-    @property
-    def is_complete(self) -> bool:
-        return self._response is not None
 
     def answer_at_once(self) -> Response | None:
         """Returns the response to a lone request that its kernel can answer with no work."""
@@ -52,9 +51,19 @@ class Exchange:
         """Raises the `Refusal` that the first request would get whatever its tensors are."""
         await self._until_unblocked(self._admit)
 
-    async def deliver(self, tensors: Received) -> None:
+    async def deliver(self, tensors: Received, differences: Differences) -> None:
         """Takes the first step, whose request is given these tensors, and any more that need no wait."""
-        await self._until_unblocked(lambda: self.proceed(tensors))
+
+        def proceed_unless_coded() -> None:
+            if is_difference(tensors.model):
+                self._admit()  # restoring it is the work of a whole model
+            else:
+                self.proceed(tensors)
+
+        await self._until_unblocked(proceed_unless_coded)
+        if is_difference(tensors.model):
+            tensors.model = await differences.upload(tensors.model)
+            await self._until_unblocked(lambda: self.proceed(tensors))
 
     def proceed(self, tensors: Received | None = None) -> None:
         """Goes on until it is complete, pending or blocked."""
@@ -69,18 +78,17 @@ class Exchange:
             except Refusal:
                 if not self.answered:
                     raise
-                # The earlier steps stand, and the caller can ask for this one itself.
-                self._response = self.response()
+                self.is_complete = True  # the earlier steps stand, and the caller can ask for this one itself
 
-    def response(self) -> Response | Download:
-        if self._response:
-            return self._response
+    async def response(self, differences: Differences) -> Response | Download:
         *earlier, last = [*self.answered, self.pending] if self.pending else self.answered
         headers = {EARLIER: _listed(earlier)} if earlier else {}
-        tensors = vars(last).get("tensors")
-        if tensors is None:
+        if vars(last).get("tensors") is None:
             return _json_response(last, headers)
-        return Download(encode(tensors), json.dumps(last.model_dump(mode="json")), headers)
+        last, about = await differences.download(last, self._call.request.headers)
+        file = encode(vars(last)["tensors"])
+        download = partial(Download, file, json.dumps(last.model_dump(mode="json")), headers | about)
+        return download() if file.size <= BLOCK else await self._engine.run(download)
 
     async def _until_unblocked(self, step: Callable[[], None]) -> None:
         await self._engine.run(step, exclusive=self.exclusive)
@@ -111,8 +119,7 @@ class Exchange:
             return
         self.answered.append(reply)
         is_last = len(self.answered) == len(self._steps) or vars(reply).get("tensors") is not None
-        if is_last or len(_listed(self.answered)) > _MAX_EARLIER_BYTES:
-            self._response = self.response()
+        self.is_complete = is_last or len(_listed(self.answered)) > _MAX_EARLIER_BYTES
 
 
 def _listed(replies: list[Reply]) -> str:

@@ -14,6 +14,7 @@ from ..errors import Refusal, suggest
 from ..messages.http import GUEST, MAX_WAIT, MESSAGE
 from ..rounds.job import Job
 from .bodies import SMALL, Bodies, declared_size
+from .differences import Differences
 from .downloads import Download
 from .engine import Engine
 from .exchange import Exchange
@@ -26,7 +27,8 @@ _MAX_FOLLOWING = 3
 class KernelRoute:
     """Reads a kernel's request from HTTP, and holds a reply of "not yet" for as long as the caller asks."""
 
-    def __init__(self, name: str, engine: Engine, bodies: Bodies) -> None:
+    def __init__(self, name: str, engine: Engine, bodies: Bodies, differences: Differences) -> None:
+        self._differences = differences
         self._name = name
         self._engine = engine
         self._bodies = bodies
@@ -44,7 +46,7 @@ class KernelRoute:
         elif self._takes_tensors:
             exchange = self._exchange(call, await self._bodies.small(call.request), self._name, following)
             async with self._bodies.uploaded(client, str(upload), self._name) as tensors:
-                await exchange.deliver(tensors)
+                await exchange.deliver(tensors, self._differences)
         else:
             exchange = self._exchange(call, await self._bodies.small(call.request), self._name, following)
             if answer := exchange.answer_at_once():
@@ -63,7 +65,7 @@ class KernelRoute:
                 if engine.draining or not await self._news(call, exchange.news, until - time.monotonic()):
                     break
             await engine.run(exchange.proceed, exclusive=exchange.exclusive)
-        response = exchange.response()
+        response = await exchange.response(self._differences)
         if not isinstance(response, Download):
             return response
         progress = partial(engine.inbox.progress, client, self._name, "download")
@@ -82,7 +84,7 @@ class KernelRoute:
             if size > SMALL:
                 await exchange.admit()
             async with self._bodies.whole(call.request, client, size, progress.reach) as tensors:
-                await exchange.deliver(tensors)
+                await exchange.deliver(tensors, self._differences)
         finally:
             progress.end()
         return exchange

@@ -1,5 +1,6 @@
 """A request's message and its tensors, as they have arrived."""
 
+from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -9,7 +10,7 @@ from ...config.options import validate
 from ..errors import Refusal, SettingsError, TensorError
 from ..files import checksum
 from ..messages.requests import Request
-from ..tensors.model import Owned
+from ..tensors.model import Model, Owned
 from ..tensors.wire import decode
 
 M = TypeVar("M", bound=BaseModel)
@@ -39,9 +40,13 @@ class Received:
         self.is_logged = False
         """True once the log of updates has taken it over, and will delete it."""
 
-    def within(self, request: Request) -> Request:
-        """Returns the request with these tensors. Raises a `Refusal` if the file is malformed."""
+    @cached_property
+    def model(self) -> Model:
+        """Its tensors, or those that they stand for. Raises a `Refusal` if the file is malformed."""
         try:
-            return request.model_copy(update={"tensors": Owned(decode(self.data))})
+            return Owned(decode(self.data))
         except TensorError as error:
             raise Refusal("malformed", str(error)) from None
+
+    def within(self, request: Request) -> Request:
+        return request.model_copy(update={"tensors": self.model})

@@ -15,6 +15,7 @@ from ..rounds.kernels import RoundKernel
 from ..rounds.steering import Steering
 from .bodies import Bodies
 from .browsers import PAGE, page_response
+from .differences import Differences
 from .engine import Engine
 from .kernel_route import KernelRoute
 from .openapi import describe
@@ -110,6 +111,7 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics, page: Page) -> d
     }
     dispatcher = engine.dispatcher
     routes |= UploadRoutes(engine, bodies).routes()
+    differences = Differences(engine)
     offered = [("POST", f"/v1/{name}", name) for name in dispatcher.kernels]
     for method, path, name in [*offered, ("GET", "/v1/model", "get_model")]:
         if path in routes:
@@ -117,5 +119,6 @@ def routes_of(engine: Engine, bodies: Bodies, metrics: Metrics, page: Page) -> d
         if name in dispatcher.kernels:
             kernels[path] = dispatcher.kernels[name]
             summary = (inspect.getdoc(kernels[path]) or "").partition("\n")[0]
-            routes[path] = Route(method, dispatcher.roles(name), KernelRoute(name, engine, bodies), summary)
+            handle = KernelRoute(name, engine, bodies, differences)
+            routes[path] = Route(method, dispatcher.roles(name), handle, summary)
     return routes

@@ -19,6 +19,7 @@ from ..rounds.job import NotYet
 from ..rounds.round import Round
 from ..state.staging import Staging
 from ..state.tokens import Tokens
+from ..tensors.difference import is_difference, restore
 from ..tensors.encoded import encode
 from .received import Received, message_of
 
@@ -217,8 +218,12 @@ class UpdateLog:
 
     def _send(self, entry: Entry, tensors: Received) -> bool:
         dispatcher = self._dispatcher
+        job = self._coordinator.job
         try:
             request = message_of(dispatcher.kernels[entry.kernel].request, entry.message, entry.kernel)
+            if is_difference(tensors.model):
+                base = job.stages.package if job.stages.steps else job.commit.model
+                tensors.model = restore(tensors.model, base, self._coordinator.space)
             dispatcher.answer(entry.caller, StartJob(), StartJob.kernel)
             dispatcher.answer(entry.caller, tensors.within(request), entry.kernel)
         except (KernelyardError, NotYet) as error:

@@ -180,6 +180,35 @@ def test_a_restarted_client_goes_on_with_its_download_and_its_upload(served, tmp
     assert not list((tmp_path / "a" / "downloads").glob("*/*"))
 
 
+@pytest.mark.slow
+def test_differences_are_resumed_across_cuts_and_restarts_of_both_sides(served, listen, tmp_path):
+    """Most of the model is frozen, so a difference pays whatever the link's speed seems to be."""
+    size = 4 * MIB
+    frozen = {"frozen": noise(15 * size, 9)["w"]}
+    sections = ONE | {"job": {"iterations": 2, "state_dir": tmp_path / "job"}}
+    services = [served(noise(size) | frozen, **sections)]
+
+    async def current(scope, receive, send):
+        await services[-1](scope, receive, send)
+
+    def train(model, plan):
+        link.cut_every = 3 * MIB
+        return ky.Update(model | replace(model, plan).model)
+
+    with links.relay(listen(current, lifespan="off")) as link:
+        for moment in (lambda link: link.up >= 2 * MIB), (lambda link: link.down >= 16 * size + 2 * MIB):
+            with pytest.raises(Killed):
+                dying(ky.Client(link.url, "a", state_dir=tmp_path / "a"), link, moment).run(train)
+            link.cut()
+            services[-1].close()
+            services.append(served(noise(size) | frozen, **sections))
+        final = ky.Client(link.url, "a", state_dir=tmp_path / "a").run(train)
+    assert np.array_equal(final["w"], noise(size, 2)["w"])
+    assert np.array_equal(final["frozen"], frozen["frozen"])
+    assert link.up < 2 * size + 1.9 * MIB
+    assert link.down < 18 * size + 1.9 * MIB
+
+
 def test_a_download_that_is_damaged_on_its_way_is_fetched_again(served, listen):
     service, flips = served(noise(1000), **ONE), [1]
 

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import kernelyard as ky
+from kernelyard.app.tensors.difference import difference
 
 SMALL, LARGE = 10, 300_000
 
@@ -154,3 +155,16 @@ def test_a_killed_server_loses_neither_an_acknowledged_upload_nor_half_of_one(
     if protocol != "secure":  # a new session has new masks
         assert fast.up - before < 100_000
         assert slow.up < 1.2 * 4 * size
+
+
+@pytest.mark.parametrize("size", [30_000, LARGE])
+def test_an_update_that_came_as_a_difference_is_replayed(restart, size):
+    service = restart(size, rounds={"clients": 2})
+    caller = service.caller("a")
+    caller.start()
+    update = {"w": np.random.default_rng(0).integers(0, 2**16, size).astype("float32")}
+    assert caller.upload(difference(update, w(7, size))).json()["code"] == "unknown_base"
+    assert caller.upload(difference(update, w(0, size))).status_code == 200
+    service = restart(size, rounds={"clients": 2})
+    report(service, "b", 0, size)
+    assert np.array_equal(service.model["w"], update["w"] / 2)
