@@ -17,6 +17,7 @@ OPTIMIZERS = {"sgd": {"lr": 0.1, "momentum": 0.9}, "adam": {}, "adamw": {}, "ada
 
 def kernelyard(rule, how, *workload):
     import kernelyard as ky
+    from kernelyard.app.tensors.model import Owned
 
     batch = updates(*workload)
     container = ky.build_container(ky.Settings(aggregation=RULES[rule], rounds={"clients": len(batch)}))
@@ -26,6 +27,9 @@ def kernelyard(rule, how, *workload):
         if how == "add":
             for update in batch:
                 aggregator.add(*update)
+        elif how == "served":
+            for update, weight in batch:
+                aggregator.accumulator.add(Owned(update), weight)
         else:
             aggregator.add_all(batch)
         aggregator.commit()
@@ -128,13 +132,16 @@ def torch_step(kind):
 
 def rows(sides):
     large = "large", 32, "float32"
-    together, by_nvflare, singly, by_flower, reading = in_turns(
+    together, by_nvflare, singly, served, by_flower, reading = in_turns(
         lambda: sides.ours(kernelyard, "fedavg", "add_all", *large),
         lambda: sides.peer(nvflare, *large),
         lambda: sides.ours(kernelyard, "fedavg", "add", *large),
+        lambda: sides.ours(kernelyard, "fedavg", "served", *large),
         lambda: sides.peer(flower, "fedavg", *large),
         lambda: sides.ours(read_input, *large),
     )
+    yield Row("`fedavg`, as served", served, "NVFlare", by_nvflare, 1)
+    yield Row("`fedavg`, as served", served, "reading the input", reading)
     yield Row("`fedavg`, `add_all`", together, "NVFlare", by_nvflare, 1.5)
     yield Row("`fedavg`, `add_all`", together, "Flower", by_flower, 5)
     yield Row("`fedavg`, `add_all`", together, "reading the input", reading)
@@ -164,9 +171,10 @@ def rows(sides):
         if name != "bfloat16":  # Flower's arrays can't hold it
             peers["Flower"] = sides.peer(flower, "fedavg", *workload)
         best = min(peers, key=peers.get)
-        for how in "add_all", "add":
+        for how in "served", "add_all", "add":
             ours = sides.ours(kernelyard, "fedavg", how, *workload)
-            yield Row(f"`fedavg`, `{how}`: {name}", ours, best, peers[best], 1)
+            path = "as served" if how == "served" else f"`{how}`"
+            yield Row(f"`fedavg`, {path}: {name}", ours, best, peers[best], 1)
         for rule in ("median", "krum") if workload[0] in ("tiny", "small") else ():
             ours = sides.ours(kernelyard, rule, "add_all", *workload)
             yield Row(f"`{rule}`: {name}", ours, "Flower", sides.peer(flower, rule, *workload), 1)

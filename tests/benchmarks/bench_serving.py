@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
-from harness import Row, finish, peak_megabytes, spawn
+from harness import Row, Watch, finish, spawn
 from models import model, nudge
 
 
@@ -56,7 +56,7 @@ def kernelyard(size, clients, iterations, features=None):
         )
         tokens, url = ky.build_container(ky.load_settings(job)).tokens(), f"http://127.0.0.1:{port}"
         command = [Path(sys.executable).with_name("kernelyard"), "serve", job]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server, Watch(server.pid) as watch:
             try:
                 wait_for(port)
                 issued = [tokens.issue(str(number)) for number in range(clients)]
@@ -67,11 +67,10 @@ def kernelyard(size, clients, iterations, features=None):
                     c for c in counts if c.startswith("kernelyard_requests_total") and '"200"' not in c
                 ]
                 failed += sum(float(count.split()[-1]) for count in refused)
-                peak = peak_megabytes(server.pid)
             finally:
                 server.terminate()
         history = Path(folder, "state/history.jsonl").read_text().splitlines()
-        return pace([json.loads(line)["time"] for line in history]), peak, failed
+        return pace([json.loads(line)["time"] for line in history]), watch.megabytes, failed
 
 
 def flower_server(port, size, clients, iterations):
@@ -87,7 +86,7 @@ def flower_server(port, size, clients, iterations):
     )
     config = flwr.server.ServerConfig(iterations)
     flwr.server.start_server(server_address=f"127.0.0.1:{port}", config=config, strategy=strategy)
-    return pace(times[1:]), peak_megabytes()
+    return pace(times[1:])
 
 
 def flower_clients(port, clients):
@@ -110,8 +109,9 @@ def flower(python, size, clients, iterations):
     server = spawn(python, flower_server, port, size, clients, iterations, **quiet)
     try:
         wait_for(port)
-        finish(spawn(python, flower_clients, port, clients, **quiet))
-        return finish(server)
+        with Watch(server.pid) as watch:
+            finish(spawn(python, flower_clients, port, clients, **quiet))
+        return finish(server), watch.megabytes
     finally:
         server.kill()
 
@@ -121,8 +121,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(port):
-    for _ in range(1200):
+def wait_for(port, seconds=60):
+    for _ in range(20 * seconds):
         with socket.socket() as probe:
             if not probe.connect_ex(("127.0.0.1", port)):
                 return
@@ -132,7 +132,7 @@ def wait_for(port):
 
 def rows(sides):
     for name, workload, memory in [
-        ("16 clients, 46 MB", ("large", 16, 5), 6),
+        ("16 clients, 46 MB", ("large", 16, 5), 10),
         ("100 clients, 240 KB", ("small", 100, 12), None),
     ]:
         ours, theirs = kernelyard(*workload), flower(sides.peers_python, *workload)

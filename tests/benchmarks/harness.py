@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import resource
 import statistics
 import subprocess
 import sys
+import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,3 +99,27 @@ def peak_megabytes(process="self"):
     if status.exists():
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+class Watch:
+    """Follows a process's anonymous and shared memory, which the system can't take back, for a block."""
+
+    def __init__(self, process):
+        self.megabytes = 0.0
+        self._status = Path(f"/proc/{process}/status")
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._follow)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.join()
+
+    def _follow(self):
+        with suppress(OSError):  # the process has ended
+            while not self._done.wait(0.005):
+                kibibytes = re.findall(r"^Rss(?:Anon|Shmem):\s*(\d+)", self._status.read_text(), re.M)
+                self.megabytes = max(self.megabytes, sum(map(int, kibibytes)) * 1024 / 1e6)
