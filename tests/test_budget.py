@@ -37,7 +37,7 @@ def train(model, plan):
 
 def take_part(name):
     client = ky.Client(sys.argv[1], name)
-    return (client.work if name == "worker" else client.run)(train)["w"][0]
+    return (client.refine if name == "worker" else client.run)(train)["w"][0]
 
 with ThreadPoolExecutor(4) as pool:
     assert all(list(pool.map(take_part, sys.argv[2:])))

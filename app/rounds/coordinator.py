@@ -1,13 +1,12 @@
 """Does for a job all that is slow: the user's hooks, the optimizer's step and the writes."""
 
-import logging
-import math
 import threading
 import time
 import typing
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ...config.settings import Settings
@@ -26,13 +25,13 @@ from ..tensors.model import Model
 from ..tensors.space import Space
 from ..tensors.spec import FLOATS, role_of
 from .announcer import Announcer
-from .best import BestKeeper
 from .choosing import Algorithms
 from .context import Context
 from .draft import Draft, Unstored
 from .evaluations import Evaluations
 from .hooks import Clock, Planner, Selection, plan_for
 from .job import Job, Standing
+from .judge import Judge
 from .observer import Observe, Watched
 from .outcomes import Failed, NewModel, Remember
 from .pipeline import Pipeline
@@ -43,9 +42,6 @@ if TYPE_CHECKING:
     from ..aggregator.aggregator import Aggregator
     from ..aggregator.version import Version
     from ..cache.table import Table
-
-
-logger = logging.getLogger("kernelyard")
 
 
 class Companion(typing.Protocol):
@@ -113,7 +109,6 @@ class Coordinator:
         self._draft: Draft | None = None
         self._remembering: Round | None = None
         self._stop_wanted: tuple[str, bool] | None = None
-        self._best: BestKeeper | None = None
         self._counted: dict[str, int] = {}
         self._working = threading.RLock()
         self._resources = ExitStack()
@@ -127,10 +122,11 @@ class Coordinator:
             for table in self.tables.values():
                 stack.enter_context(table)
             self.job = job = self._open_job()
+            self._judge = Judge(job, self.store, self._archive, partial(self.stop, for_patience=True))
             if self._describe and job.state == "finished":
                 refuse_other_settings(self.store, self._describe()["settings"], bool(job.stopped))
             self._check_enrolment()
-            stack.callback(self._judge_for_the_last_time)
+            stack.callback(self._judge.close)
             watched = Watched(self.settings, self.store, self.ledger, job.status, self._simulated)
             stack.enter_context(self.announcer.opened(watched))
             job.emit(Started(job.commit))
@@ -148,7 +144,7 @@ class Coordinator:
         """Does all that is due. Any thread may call it, and waits for work that is already under way."""
         with self._working:
             self._check_enrolment()
-            while self._settle() or self._judge() or self._stop_at_last() or self._draw():
+            while self._settle() or self._judge.catch_up() or self._stop_at_last() or self._draw():
                 self.announcer.catch_up()
             self.announcer.catch_up()
 
@@ -219,9 +215,6 @@ class Coordinator:
         presence = Presence(self.settings.rounds.silence, self.clock, emit, timelines=not self._simulated)
         job = Job(self._archive.job, standing, protocol, self.tables, evaluations, presence, self.clock, emit)
         job.stopped = self._archive.stopped()
-        if self.settings.job.best:
-            self._best = BestKeeper(self.store, self.settings.job.best, record.iteration)
-            job.best = self._best.best
         if job.state == "finished":
             job.last_plan = plan_for(record.iteration, self._planner, job.stages.plan())
         return job
@@ -283,30 +276,6 @@ class Coordinator:
                 self._fail(round, cause(error))
             raise
         return True
-
-    def _judge(self) -> bool:
-        """Records evaluations, and keeps the best commit. Returns False if there were none."""
-        evaluations = self.job.evaluations
-        has_work = bool(evaluations.unrecorded or evaluations.unjudged)
-        while evaluations.unrecorded:
-            self._archive.note(EVALUATIONS, evaluations.unrecorded.popleft())
-        while evaluations.unjudged:
-            scores = evaluations.unjudged.popleft()
-            if self._best and (reason := self._best.consider(scores)):
-                try:
-                    self.stop(reason, for_patience=True)
-                except StateError as error:  # the next commit that is no better asks again
-                    logger.error("%s", error)
-        if self._best:
-            self._best.store(self.clock())
-            self.job.best = self._best.stored
-        return has_work
-
-    def _judge_for_the_last_time(self) -> None:
-        self.job.evaluations.flush(complete=self.job.state == "finished")
-        self._judge()
-        if self._best:
-            self._best.store(math.inf)
 
     def _remember(self, line: object) -> None:
         if self.job.protocol.journal is None:
