@@ -34,8 +34,8 @@ class Options(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _bools_are_not_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        items = value if isinstance(value, list | tuple) else [value]
-        if any(isinstance(item, bool) for item in items):
+        items = value if isinstance(value, (list, tuple)) else [value]
+        if bool in map(type, items):
             types = list(types_in(cls.model_fields[str(info.field_name)].annotation))
             takes_numbers = int in types or float in types
             takes_bools = bool in types or Any in types or JsonValue in types

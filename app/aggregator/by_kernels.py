@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ..errors import CommitError, TensorError
-from ..files import as_state_error
 from ..kernels.compiled import all_finite, all_within
 from ..kernels.optimizers.kernel import Skip
 from ..tensors.model import Array, Model, Owned, Summed
@@ -16,8 +15,6 @@ from .aggregate import Aggregate
 from .groups import Group, Shard, Tensors
 from .layout import Layout
 from .tallies import Copies, Sums, tally_for
-
-_KEEP = "keep the updates that are past compute.memory"
 
 
 class KernelAccumulator(Accumulator):
@@ -51,14 +48,14 @@ class KernelAccumulator(Accumulator):
             if not all_within(values, self._limits[group]):
                 raise _too_large(group, shard, values, self._limits[group])
 
-        self._layout.each_shard(check, self._limits, 1)
+        if self._limits:
+            self._layout.each_shard(check, self._limits, 1)
         self.add_all([tensors], [checked_weight(weight)], owned=isinstance(update, Owned))
 
     def reserve(self, count: int, owned: bool = False) -> None:
         """Makes room for `count` more updates. Raises a `StateError` if the disk has none."""
-        with as_state_error(_KEEP):
-            for tally in self._tallies.values():
-                tally.reserve(count, owned)
+        for tally in self._tallies.values():
+            tally.reserve(count, owned)
 
     def warm_up(self) -> None:
         """Takes memory for the sums now, if the budget has it, so that the first iteration needn't wait."""
@@ -83,8 +80,7 @@ class KernelAccumulator(Accumulator):
             tallies[group].settle(shard, updates, weights[group])
 
         self.reserve(count, owned)
-        with as_state_error(_KEEP):
-            self._layout.each_shard(take, tallies, count)
+        self._layout.each_shard(take, tallies, count)
         if unsettled := [group for group, tally in tallies.items() if tally.unsettled]:
             try:
                 self._layout.each_shard(settle, unsettled, count)

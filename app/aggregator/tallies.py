@@ -13,6 +13,7 @@ from typing import IO, Any, Literal
 import numpy as np
 
 from ..errors import RegistrationError
+from ..files import as_state_error
 from ..kernels.aggregation.kernel import CollectingKernel, StreamingKernel
 from ..kernels.compiled import all_finite
 from ..tensors.model import Array, Summed, read_only
@@ -21,6 +22,7 @@ from .groups import Group, Shard, Tensors
 
 Updates = Sequence[Tensors]
 
+_SPILL = "keep the updates that are past compute.memory"
 _BATCH = 32  # bounds the owned updates that wait, and the packed copies of small tensors
 
 
@@ -219,7 +221,8 @@ class Copies(Tally):
         while missing > 0 and self._spill is None:
             row = self._space.in_memory(self.group.size, self._dtype)
             if row is None:
-                self._spill = self._space.new_file()
+                with as_state_error(_SPILL):
+                    self._spill = self._space.new_file()
             else:
                 self._rows.append(row)
                 missing -= 1
@@ -231,7 +234,8 @@ class Copies(Tally):
                 if not shard.copy_if_finite(update, self._rows[row]):
                     return False
             elif all_finite(values := shard.read(update)):
-                self._write(values, (row - in_memory) * self.group.size + shard.span.start)
+                with as_state_error(_SPILL):
+                    self._write(values, (row - in_memory) * self.group.size + shard.span.start)
             else:
                 return False
         return True
