@@ -6,6 +6,8 @@ from ..rounds.observer import Observer, Watched
 
 logger = logging.getLogger("kernelyard")
 
+_TROUBLE = events.AttemptFailed, events.Paused, events.Missed, events.Twinned
+_STEERING = events.Steered, events.Resumed
 _ROUTINE_REFUSALS = ("late", "unselected", "repeated", "finished", "busy", "unavailable", "bad_update")
 """A bad update is logged when it costs its client a place."""
 
@@ -33,9 +35,9 @@ class Log(Observer):
 
 
 def _level_of(event: events.Event) -> int:
-    if isinstance(event, events.AttemptFailed | events.Paused | events.Missed | events.Twinned):
+    if isinstance(event, _TROUBLE):
         return logging.WARNING
-    if isinstance(event, events.Steered | events.Resumed):
+    if isinstance(event, _STEERING):
         return logging.INFO
     if isinstance(event, events.Refused) and event.code not in _ROUTINE_REFUSALS:
         return logging.WARNING
