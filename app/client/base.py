@@ -12,9 +12,10 @@ from pydantic import BaseModel, Field
 from ..errors import TensorError
 from ..files import mapped
 from ..messages.differences import MAX_PRICE, Version
-from ..tensors.difference import bytes_in, checksum_of
+from ..tensors.difference import checksum_of
 from ..tensors.encoded import Encoded, Published
 from ..tensors.model import Model, read_only
+from ..tensors.source import bytes_in
 from ..tensors.wire import decode, metadata_in
 
 logger = logging.getLogger("kernelyard")

@@ -25,7 +25,6 @@ from ..messages.requests import CommittedModel, Reply, Request, UpdateModel
 from ..tensors.difference import (
     Estimate,
     about_of,
-    bytes_in,
     difference,
     estimate,
     is_difference,
@@ -33,6 +32,7 @@ from ..tensors.difference import (
     restore,
 )
 from ..tensors.model import Model
+from ..tensors.source import bytes_in
 from ..tensors.space import ClientSpace
 from .base import Base, BaseFile
 

@@ -19,7 +19,7 @@ from ..pool import Pool
 from .encoded import Published
 from .model import Array, Model, Owned, dtype_of, read_only, width_of
 from .planes import Plane, from_planes, to_planes
-from .source import reader_of, specs_in
+from .source import bytes_in as bytes_in, reader_of, specs_in
 from .space import UNBOUNDED, Space, pieces
 from .spec import FLOATS, INTEGERS, TensorSpec
 
@@ -41,7 +41,7 @@ _Shape = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(max_length=32,
 _Reader = Callable[[str, slice], Array]
 
 
-class About(BaseModel, strict=True, extra="forbid"):
+class About(BaseModel, strict=True):
     """Says what a difference is from, and what it gives."""
 
     format: Literal[1] = 1
@@ -94,10 +94,6 @@ class _Piece(NamedTuple):
 def checksum_of(model: Model) -> str:
     """Returns the checksum of a model's file as a server sends it. A `Published` one works it out once."""
     return (model if isinstance(model, Published) else Published(model)).encoded.checksum
-
-
-def bytes_in(model: Model) -> int:
-    return _bytes_of(specs_in(model))
 
 
 def estimate(model: Model, base: Model | None) -> Estimate:

@@ -16,6 +16,7 @@ from typing_extensions import TypedDict
 
 from ..errors import TensorError
 from .model import Array, Model, dtype_of
+from .space import UNBOUNDED, Space
 from .spec import TensorSpec
 
 DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
@@ -25,17 +26,19 @@ DTYPES = {"BF16": "bfloat16", "BOOL": "bool"} | {
 }
 _CODES = {name: code for code, name in DTYPES.items()}
 
+MAX_HEADER_BYTES = 1 << 24
+"""This is room for 100,000 tensors. Parsing a header can take 30 times its size in memory."""
+
 _Count = Annotated[int, Field(ge=0, lt=2**48, strict=True)]
 
 
 class _Tensor(TypedDict):
     dtype: str
-    shape: Annotated[list[_Count], Field(max_length=32)]
+    shape: Annotated[list[_Count], Field(max_length=32, fail_fast=True)]
     data_offsets: tuple[_Count, _Count]
 
 
-_HEADER = TypeAdapter(dict[str, _Tensor])
-_METADATA = TypeAdapter(dict[str, str])
+_TENSOR = TypeAdapter(_Tensor).validator
 
 
 def header_of(specs: Iterable[TensorSpec], metadata: Mapping[str, str] | None = None) -> bytes:
@@ -56,11 +59,14 @@ def size_limit(model: Model) -> int:
     return 65536 + sum(array.nbytes + 6 * len(name) + 256 for name, array in model.items())
 
 
-def decode(data: Any) -> dict[str, Array]:
-    """Returns views into a buffer that holds a whole file. Raises a `TensorError` if it is malformed."""
+def decode(data: Any, space: Space = UNBOUNDED) -> dict[str, Array]:
+    """Returns views into a buffer that holds a whole file. Raises a `TensorError` if it is malformed.
+
+    A tensor that the file doesn't align is copied to `space`.
+    """
     raw = np.frombuffer(data, np.uint8)
     start = 8 + int.from_bytes(raw[:8].tobytes(), "little")
-    if start > min(len(raw), 100_000_000):
+    if start > min(len(raw), MAX_HEADER_BYTES):
         raise _malformed("its header is cut short or too long")
     header = _header(raw[8:start].tobytes())
     body = raw[start:]
@@ -78,7 +84,7 @@ def decode(data: Any) -> dict[str, Array]:
         if reached > len(body):
             raise _malformed(f"it is cut short in tensor {name!r:.200}")
         array = body[slice(*span)].view(dtype).reshape(shape)
-        model[name] = array if array.flags.aligned else array.copy()
+        model[name] = array if array.flags.aligned else space.copy(array)
     if reached != len(body):
         raise _malformed(f"{len(body) - reached} bytes follow its last tensor")
     return model
@@ -88,23 +94,27 @@ def metadata_in(data: bytes | memoryview) -> dict[str, str]:
     """Returns the metadata of a whole file. Raises a `TensorError` if the file is malformed."""
     decode(data)
     header = from_json(bytes(data[8 : 8 + int.from_bytes(data[:8], "little")]))
-    try:
-        return _METADATA.validate_python(header.get("__metadata__") or {})
-    except ValidationError:
-        raise _malformed("its metadata doesn't map text to text") from None
+    metadata = header.get("__metadata__") or {}
+    if not (isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())):
+        raise _malformed("its metadata doesn't map text to text")
+    return metadata
 
 
 def _header(text: bytes) -> dict[str, _Tensor]:
     try:
         header = from_json(text)
-        if isinstance(header, dict):
-            header.pop("__metadata__", None)
-        return _HEADER.validate_python(header)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise _malformed(f"{'.'.join(map(str, first['loc'])):.200}: {first['msg']}") from None
     except ValueError as error:
         raise _malformed(f"its header is not JSON: {error}") from None
+    if not isinstance(header, dict):
+        raise _malformed("its header is not a JSON object")
+    header.pop("__metadata__", None)
+    for name, tensor in header.items():  # one at a time, since listing every fault could take gigabytes
+        try:
+            header[name] = _TENSOR.validate_python(tensor)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            raise _malformed(f"{'.'.join(map(str, [name, *first['loc']])):.200}: {first['msg']}") from None
+    return header
 
 
 def _malformed(reason: str) -> TensorError:

@@ -12,8 +12,9 @@ from kernelyard.app.messages.differences import DIFFERENCE
 from kernelyard.app.messages.identity import Identity
 from kernelyard.app.messages.requests import GetModel, GetPackage, PushRows, StartJob, UpdateModel
 from kernelyard.app.service import differences as server_module
-from kernelyard.app.tensors.difference import ABOUT, PLANES, bytes_in, checksum_of, difference, is_difference
+from kernelyard.app.tensors.difference import ABOUT, PLANES, checksum_of, difference, is_difference
 from kernelyard.app.tensors.encoded import encode
+from kernelyard.app.tensors.source import bytes_in
 from kernelyard.app.tensors.wire import decode
 
 SLOW, FAST = 1e6, 2e9

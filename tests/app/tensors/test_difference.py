@@ -11,13 +11,13 @@ from kernelyard.app.tensors.difference import (
     ABOUT,
     INDEX,
     PLANES,
-    bytes_in,
     difference,
     estimate,
     is_within_limits,
     restore,
 )
 from kernelyard.app.tensors.encoded import encode
+from kernelyard.app.tensors.source import bytes_in
 from kernelyard.app.tensors.space import Space
 from kernelyard.app.tensors.wire import DTYPES, decode
 

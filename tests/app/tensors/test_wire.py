@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from safetensors.numpy import load_file, save
 
 import kernelyard as ky
 from kernelyard.app.tensors.encoded import encode
-from kernelyard.app.tensors.wire import DTYPES, decode, size_limit
+from kernelyard.app.tensors.wire import DTYPES, MAX_HEADER_BYTES, decode, size_limit
 
 TENSORS = st.tuples(st.sampled_from(list(DTYPES.values())), array_shapes(min_dims=0, min_side=0))
 
@@ -46,7 +47,7 @@ def test_an_unpadded_header_gives_aligned_arrays():
     [
         (b"", "cut short"),
         (b"\xff" * 16, "too long"),
-        (b"\x02" + bytes(7) + b"[]", "valid dictionary"),
+        (b"\x02" + bytes(7) + b"[]", "not a JSON object"),
         (b"\x00\x10" + bytes(6) + b"[" * 4096, "not JSON"),
         (file(bytes(4), w=("F32", [2], [0, 8])), "cut short in tensor 'w'"),
         (file(bytes(9), w=("F32", [2], [0, 8])), "1 bytes follow"),
@@ -59,3 +60,16 @@ def test_an_unpadded_header_gives_aligned_arrays():
 def test_a_malformed_file_is_refused_with_the_reason(data, message):
     with pytest.raises(ky.KernelyardError, match=message):
         decode(data)
+
+
+def test_a_header_full_of_faults_takes_little_memory_and_a_huge_one_is_not_read():
+    header = json.dumps({str(number): {} for number in range(20_000)}).encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(ky.KernelyardError, match="Field required"):
+            decode(len(header).to_bytes(8, "little") + header)
+        assert tracemalloc.get_traced_memory()[1] < 30 * len(header)
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(ky.KernelyardError, match="too long"):
+        decode((MAX_HEADER_BYTES + 8).to_bytes(8, "little") + b"{}".ljust(MAX_HEADER_BYTES + 8))
