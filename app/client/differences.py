@@ -47,6 +47,31 @@ _BEST_SAVING = 0.8  # of a model that is trained all over
 _PROBE_EVERY = 32  # downloads
 
 
+class _Rates:
+    """The rates of the last few transfers in one direction."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_RATES)
+        self._size = 0
+        self._seconds = 0.0
+
+    def add(self, size: int, seconds: float) -> None:
+        self._size += size
+        self._seconds += seconds
+
+    def end_transfer(self) -> None:
+        if self._size >= _MIN_MEASURED:
+            self._recent.append((self._size, self._size / max(self._seconds, 1e-6)))
+        self._size = 0
+        self._seconds = 0.0
+
+    @property
+    def best(self) -> float | None:
+        """A busy machine makes a transfer look slow, and buffers make a short one look fast."""
+        longest = max((size for size, _ in self._recent), default=0)
+        return max((rate for size, rate in self._recent if 8 * size >= longest), default=None)
+
+
 class Differences:
     """Keeps the last download as a base while that is of use. With a `state_dir`, it outlasts a restart."""
 
@@ -55,13 +80,10 @@ class Differences:
         self._file = BaseFile(state_dir)
         self._base: Base | None = None
         self._has_loaded = False
-        self._rates: dict[Direction, deque[float]] = {
-            "upload": deque(maxlen=_RATES),
-            "download": deque(maxlen=_RATES),
-        }
+        self._rates = {"upload": _Rates(), "download": _Rates()}
         self._downloads = 0
         self._headers = {DIFFERENCE: Wish(price=MAX_PRICE).model_dump_json()}
-        self._last_upload: tuple[Model, Model] | None = None
+        self._last_upload: tuple[UpdateModel, Model] | None = None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -69,17 +91,16 @@ class Differences:
         return self._headers
 
     def measured(self, direction: Direction, size: int, seconds: float) -> None:
-        if size >= _MIN_MEASURED:
-            self._rates[direction].append(size / max(seconds, 1e-6))
+        self._rates[direction].add(size, seconds)
 
     def outgoing(self, request: Request) -> Model:
         """Returns the tensors to send for a request that has some: a difference if that pays."""
         tensors: Model = vars(request)["tensors"]
         if not isinstance(request, UpdateModel):
             return tensors
-        if self._last_upload is None or self._last_upload[0] is not tensors:
+        if self._last_upload is None or self._last_upload[0] is not request:
             self._last_upload = None  # so that two differences are never held at once
-            self._last_upload = tensors, self._shortest(tensors)
+            self._last_upload = request, self._shortest(tensors)
         return self._last_upload[1]
 
     def should_send_whole(self, refusal: Refusal) -> bool:
@@ -88,7 +109,8 @@ class Differences:
             return False
         assert self._last_upload
         logger.info("sending the update whole, since its difference was refused: %s", refusal.code)
-        self._last_upload = self._last_upload[0], self._last_upload[0]
+        request = self._last_upload[0]
+        self._last_upload = request, request.tensors
         return True
 
     def received(self, reply: Reply, headers: Mapping[str, str]) -> Reply:
@@ -98,6 +120,8 @@ class Differences:
         self._load()
         has_paid = self._sent_a_difference
         self._last_upload = None
+        for rates in self._rates.values():
+            rates.end_transfer()
         try:
             version = Version.model_validate_json(headers.get(DIFFERENCE, ""))
         except ValidationError:  # this server takes no differences, or none for this model
@@ -119,7 +143,7 @@ class Differences:
 
     @property
     def _sent_a_difference(self) -> bool:
-        return self._last_upload is not None and self._last_upload[0] is not self._last_upload[1]
+        return self._last_upload is not None and self._last_upload[0].tensors is not self._last_upload[1]
 
     def _is_worth_keeping(self, size: int, price: float) -> bool:
         """A base costs a copy. On a fast link one is kept only now and then, to see if most is unchanged."""
@@ -141,14 +165,13 @@ class Differences:
     def _price(self, direction: Direction, version: Version) -> float:
         """Returns how many bytes the link carries while one is coded at one end and restored at the other.
 
-        A busy machine makes a transfer look slow, so the best of the recent rates counts. A server that many
-        clients share slows each one's transfer, and is slower by as much to restore each one's update.
+        A server that many clients share slows each one's transfer, and its coding slows by as much.
         """
-        rate = max(self._rates["download"], default=0.0)
-        if not rate:
+        rate = self._rates["download"].best
+        if rate is None:
             return self._base.prices[direction == "upload"] if self._base else MAX_PRICE
-        if direction == "upload":  # buffers make a short upload look fast, and no uplink is the faster way
-            rate = min(rate, max(self._rates["upload"], default=rate))
+        if direction == "upload":  # an uplink is seldom the faster way, and the first upload is yet to come
+            rate = min(rate, self._rates["upload"].best or rate)
         return round(min(MAX_PRICE, rate * (1 + max(1, version.crowd)) / _CODING_RATE), 3)
 
     def _shortest(self, model: Model) -> Model:

@@ -66,8 +66,8 @@ class Site:
         assert checksum_of(model) == checksum_of(reply.tensors)
         return model
 
-    def upload(self, model):
-        request = UpdateModel(iteration=self.iteration, tensors=model)
+    def upload(self, model, request=None):
+        request = request or UpdateModel(iteration=self.iteration, tensors=model)
         self.up = carried(self.differences.outgoing(request))
         tensors = asyncio.run(self.server.differences.upload(self.up))
         assert checksum_of(tensors) == checksum_of(model)
@@ -119,6 +119,13 @@ def test_a_slow_uplink_gets_differences_though_the_downlink_is_fast(start):
     site.differences.measured("upload", 1_000_000, 1)
     site.turn()
     assert site.turn() == (False, True)
+
+
+def test_a_burst_does_not_make_a_slow_link_look_fast(start):
+    site = Site(start(), SLOW)
+    site.differences.measured("download", 40_000, 1e-5)
+    assert site.turn() == (False, True)
+    assert site.turn() == (True, True)
 
 
 def test_a_download_is_coded_once_for_all_clients(start, monkeypatch):
@@ -185,10 +192,11 @@ def test_an_unknown_base_costs_no_place_and_the_update_goes_whole(start, tmp_pat
     update = train(site.download())
     site.server = start(train(first_model()))
     site.server.call("a", StartJob())
+    request = UpdateModel(iteration=1, tensors=update)
     with pytest.raises(Refusal, match="doesn't hold the base") as refused:
-        site.upload(update)
+        site.upload(update, request)
     assert site.differences.should_send_whole(refused.value)
-    site.upload(update)
+    site.upload(update, request)
     assert not site.differences.should_send_whole(refused.value)
     assert site.server.checksum == checksum_of(update)
 
