@@ -8,9 +8,10 @@ from pydantic import BaseModel
 from ...config.settings import BestSettings
 from ..errors import StateError, TensorError, suggest
 from ..state.store import StateStore
-from ..tensors.encoded import encode
+from ..tensors.encoded import FOR_PYTORCH, encode
 from ..tensors.files import metadata_of
 from ..tensors.model import Model
+from ..tensors.wire import decode
 from .evaluations import Scores, Source
 
 logger = logging.getLogger("kernelyard")
@@ -29,6 +30,17 @@ class Best(BaseModel, frozen=True):
     mode: str
     value: float
     source: Source
+
+
+def read_best(store: StateStore) -> tuple[Best, Model] | None:
+    """Returns the best commit of a store and its model, if it has one."""
+    data = store.view(BEST)
+    if data is None:
+        return None
+    try:
+        return Best.model_validate_json(metadata_of(data)[_KEY]), decode(data)
+    except (KeyError, TensorError, ValueError):
+        raise store.damaged(BEST, "it doesn't say which commit it holds") from None
 
 
 class BestKeeper:
@@ -67,7 +79,8 @@ class BestKeeper:
         if self.best is None or self._unstored is None or now < self._retry_at:
             return
         try:
-            self._store.put(BEST, encode(self._unstored, {_KEY: self.best.model_dump_json()}))
+            metadata = FOR_PYTORCH | {_KEY: self.best.model_dump_json()}
+            self._store.put(BEST, encode(self._unstored, metadata))
         except StateError as error:
             logger.error("the best commit, %d, is not stored yet: %s", self.best.iteration, error)
             self._retry_at = now + _RETRY
@@ -89,15 +102,10 @@ class BestKeeper:
 
     def _read(self, latest: int) -> Best | None:
         """One that was chosen by other settings, or in a job that has started afresh, doesn't count."""
-        data = self._store.view(BEST) if latest else None
-        if data is None:
+        stored = read_best(self._store) if latest else None
+        if stored is None:
             return None
-        try:
-            best = Best.model_validate_json(metadata_of(data)[_KEY])
-        except (KeyError, TensorError, ValueError):
-            raise StateError(
-                f"{BEST} in {self._store} is damaged. Move it away to go on without it"
-            ) from None
+        best = stored[0]
         return best if (best.metric, best.mode) == (self._settings.metric, self._settings.mode) else None
 
     def _warn_if_never_seen(self, scores: Scores) -> None:

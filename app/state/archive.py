@@ -3,6 +3,7 @@
 import json
 import logging
 import uuid
+from collections import deque
 from typing import Any
 
 from ...config.settings import Settings
@@ -10,12 +11,12 @@ from ..errors import StateError, TensorError
 from ..messages.commit import Commit
 from ..tensors.encoded import Encoded
 from ..tensors.model import Model, Shapes, specs_of
-from .store import Manifest, Snapshot, StateStore
+from .store import EVALUATIONS, HISTORY, Manifest, Snapshot, StateStore
+
+__all__ = ["EVALUATIONS", "HISTORY", "Archive"]
 
 logger = logging.getLogger("kernelyard")
 
-HISTORY = "history"
-EVALUATIONS = "evaluations"
 _STOPPED = "stopped.json"
 _PAUSED = "paused.json"
 
@@ -29,6 +30,8 @@ class Archive:
         self._protocol = settings.protocol.kind
         self._best = settings.job.best and settings.job.best.model_dump()
         self._latest: int | None = None
+        self._unnoted: deque[tuple[str, Any]] = deque()
+        """The lines that could not be written yet, each with its journal."""
         self.job = uuid.uuid4().hex
         """The job's id, which `resume` replaces with the stored one."""
 
@@ -63,6 +66,7 @@ class Archive:
 
     def save(self, commit: Commit, state: Model) -> None:
         """Stores a commit. If this raises, the one before is still the last."""
+        self._write_notes()  # a restart can recover only the last commit's line, so none may wait past it
         manifest = Manifest(job=self.job, task=self._task, protocol=self._protocol, record=commit.record)
         self._store.commit(Snapshot(manifest, commit.model, state), expected=self._latest)
         self._latest = commit.iteration
@@ -70,21 +74,27 @@ class Archive:
             self.note(HISTORY, commit.record.model_dump())
 
     def note(self, journal: str, line: Any) -> None:
-        """Appends to a journal that no commit depends on, so a failure is only logged."""
+        """Appends to a journal. If that fails, it is logged, and tried again before the next commit."""
+        self._unnoted.append((journal, line))
         try:
-            self._store.append(journal, line)
+            self._write_notes()
         except StateError as error:
             logger.error("%s", error)
 
+    def _write_notes(self) -> None:
+        while self._unnoted:
+            self._store.append(*self._unnoted[0])
+            self._unnoted.popleft()
+
     def last_counted(self) -> dict[str, int]:
         """Maps each client to the last iteration that holds an update of its own."""
-        clients = {line["iteration"]: line["clients"] for line in self._store.lines(HISTORY)}
+        clients = {line["iteration"]: line["clients"] for line in self._store.all_lines(HISTORY)}
         standing = sorted(iteration for iteration in clients if iteration <= (self._latest or 0))
         return {client: iteration for iteration in standing for client in clients[iteration]}
 
     def stopped(self) -> str | None:
         """Returns why the job was ended at its last commit, unless the settings that did so have changed."""
-        stop = json.loads(self._store.get(_STOPPED) or b"{}")
+        stop = self._read(_STOPPED)
         holds = (stop.get("job"), stop.get("iteration")) == (self.job, self._latest)
         return stop["reason"] if holds and stop["best"] in (None, self._best) else None
 
@@ -99,7 +109,7 @@ class Archive:
 
     def paused(self) -> str | None:
         """Returns the reason of a pause that was to outlast a restart."""
-        pause = json.loads(self._store.get(_PAUSED) or b"{}")
+        pause = self._read(_PAUSED)
         return pause["reason"] if pause.get("job") == self.job else None
 
     def note_pause(self, reason: str | None) -> None:
@@ -111,6 +121,13 @@ class Archive:
                 self._store.delete(_PAUSED)
         except StateError as error:
             logger.error("a restart would undo this pause or resume: %s", error)
+
+    def _read(self, name: str) -> Any:
+        data = self._store.get(name)
+        try:
+            return {} if data is None else json.loads(data)
+        except ValueError:
+            raise self._store.damaged(name, "it is not JSON") from None
 
     def _another_job(self, reason: str) -> StateError:
         return StateError(f"{self._store} holds another job, as {reason}. Choose another job.state_dir")

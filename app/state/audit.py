@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from .store import StateStore
+from .store import AUDIT, StateStore
 
-AUDIT = "audit"
+__all__ = ["AUDIT", "audit"]
 
 
 def audit(store: StateStore, action: str, **details: Any) -> None:

@@ -1,25 +1,30 @@
 """State in a folder, where each commit is a subfolder that appears in one rename."""
 
-import json
+import logging
 import os
 import shutil
 import threading
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from ..errors import Problem, SettingsError, StateError
+from ..errors import Problem, SettingsError, StateError, TensorError
 from ..files import as_state_error, mapped, only_writer, sync_folder, write_file
-from ..tensors.encoded import encode
-from ..tensors.files import read_model
-from .store import Manifest, Snapshot, StateStore
+from ..tensors.wire import decode
+from .commits import MODEL, read_commit, write_commit
+from .journals import append_lines, read_lines
+from .seals import BrokenSeal, DamageError, check_tensors, seal_json, unseal_json, write_sealed_tensors
+from .store import RECORDS, Snapshot, StateStore
+
+logger = logging.getLogger("kernelyard")
 
 _DRAFT = ".draft"
+_JOURNAL = ".jsonl"
+_JSON = ".json"
+_TENSORS = ".safetensors"
+_NOT_GROUPS = ("commits", "tables", "uploads")
 
 
 class FolderStore(StateStore):
@@ -44,69 +49,96 @@ class FolderStore(StateStore):
                 stack.enter_context(only_writer(self.folder, "job", advice))
                 self._commits.mkdir(exist_ok=True)
                 sync_folder(self.folder)
+                self._sweep()
             yield
 
     def commit(self, snapshot: Snapshot, *, expected: int | None) -> None:
         draft = self._commits / "draft"
         final = self._place_of(snapshot.iteration)
         with as_state_error(f"write iteration {snapshot.iteration} to {self}"), ExitStack() as undo:
-            earlier = self._iterations()
+            earlier = self.iterations()
             self.check_latest(max(earlier, default=None), expected)
             undo.callback(shutil.rmtree, draft, ignore_errors=True)
             draft.mkdir(exist_ok=True)
-            write_file(draft / "model.safetensors", encode(snapshot.model))
-            write_file(draft / "optimizer.safetensors", encode(snapshot.state))
-            write_file(draft / "commit.json", [snapshot.manifest.model_dump_json().encode()])
-            sync_folder(draft)
+            write_commit(draft, snapshot)
             if snapshot.iteration in earlier:  # a first model, so a crash here loses nothing
                 earlier.remove(snapshot.iteration)
-                shutil.rmtree(final.rename(self._commits / f"replaced-{uuid.uuid4().hex}"))
+                self._remove(snapshot.iteration)
             draft.rename(final)
             undo.callback(final.rename, draft)
             sync_folder(self._commits)
             undo.pop_all()
         for old in [*earlier, snapshot.iteration][: -self.job.keep]:
-            shutil.rmtree(self._place_of(old), ignore_errors=True)
+            with suppress(OSError):  # the next commit tries again
+                self._remove(old)
 
     def latest(self) -> Snapshot | None:
-        with as_state_error(f"resume from {self}"):
-            iterations = self._iterations()
-            if not iterations:
-                return None
-            place = self._place_of(iterations[-1])
-            manifest = _read_manifest(place / "commit.json")
-            model = read_model(place / "model.safetensors")
-            return Snapshot(manifest, model, read_model(place / "optimizer.safetensors"))
+        while iterations := self.iterations():
+            try:
+                if snapshot := self.snapshot(iterations[-1]):
+                    return snapshot
+            except DamageError as error:
+                outcome = f"resume from iteration {iterations[-2]}" if iterations[1:] else "start afresh"
+                place = self._place_of(iterations[-1])
+                raise DamageError(
+                    f"{error}. Restore it from a backup, or move {place} away to {outcome}"
+                ) from None
+        return None
+
+    def iterations(self) -> list[int]:
+        with as_state_error(f"list the commits in {self}"):
+            names = os.listdir(self._commits) if self._commits.exists() else ()
+        return sorted(int(name) for name in names if name.isdecimal() and name == f"{int(name):06}")
+
+    def snapshot(self, iteration: int, with_state: bool = True) -> Snapshot | None:
+        place = self._place_of(iteration)
+        with as_state_error(f"read iteration {iteration} from {self}"):
+            try:
+                return read_commit(place, with_state)
+            except DamageError:
+                if place.exists():
+                    raise
+        return None
 
     def model_path(self, iteration: int) -> Path:
-        return self._place_of(iteration) / "model.safetensors"
+        return self._place_of(iteration) / MODEL
 
     def document_path(self, name: str) -> Path:
         return self.folder / name
 
     def append(self, journal: str, line: Any) -> None:
-        """A last line that a crash cut short is dropped first."""
-        path = self.folder / f"{journal}.jsonl"
+        self.extend(journal, [line])
+
+    def extend(self, journal: str, lines: Iterable[Any]) -> None:
+        path = self.folder / f"{journal}{_JOURNAL}"
         with as_state_error(f"append to {path}"):
-            with path.open("a+b") as file:
-                file.seek(max(0, file.tell() - 1))
-                last = file.read(1)
-                if last not in (b"", b"\n"):
-                    file.truncate(path.read_bytes().rfind(b"\n") + 1)
-            write_file(path, [json.dumps(line).encode() + b"\n"], "ab")
-            if not last:
-                sync_folder(self.folder)
+            append_lines(path, lines)
 
     def lines(self, journal: str) -> list[Any]:
-        """A line that is cut short or damaged is passed over."""
-        text = self.get(f"{journal}.jsonl") or b""
-        values = []
-        for line in text.split(b"\n")[:-1]:
-            with suppress(ValueError):
-                values.append(json.loads(line))
+        if journal not in RECORDS:
+            return self.all_lines(journal)
+        values, damage = self._read_journal(journal)
+        if damage and damage not in self._named_damage:
+            self._named_damage.add(damage)
+            logger.error("%s, and left out. Restore it from a backup, or delete it", damage)
         return values
 
+    def all_lines(self, journal: str) -> list[Any]:
+        values, damage = self._read_journal(journal)
+        if damage and journal in RECORDS:
+            raise DamageError(f"{damage}. Restore it from a backup, or delete it to go on without it")
+        if damage:
+            raise DamageError(
+                f"{damage}, and the job isn't safe without it. "
+                "Restore that line from a backup, or start a new job from `kernelyard export`"
+            )
+        return values
+
+    def journals(self) -> list[str]:
+        return sorted(path.stem for path in self.folder.glob(f"*{_JOURNAL}"))
+
     def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """JSON objects and safetensors files get a checksum."""
         path = self.folder / name
         draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}{_DRAFT}")
         with as_state_error(f"write {path}"):
@@ -114,24 +146,41 @@ class FolderStore(StateStore):
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 sync_folder(self.folder)
             try:
-                write_file(draft, pieces)
+                if name.endswith(_TENSORS):
+                    write_sealed_tensors(draft, pieces)
+                else:
+                    write_file(draft, [seal_json(b"".join(pieces))] if name.endswith(_JSON) else pieces)
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
             sync_folder(path.parent)
 
     def get(self, name: str) -> bytes | None:
+        if name.endswith(_TENSORS):
+            view = self.view(name)
+            return None if view is None else bytes(view)
         try:  # every request's token is read here, so this avoids `Path` and buffers
             with open(f"{self.folder}/{name}", "rb", buffering=0) as file:
-                return file.readall()
+                data = file.readall()
+            return unseal_json(data) if name.endswith(_JSON) else data
         except FileNotFoundError:
             return None
         except OSError as error:
             raise StateError(f"can't read {name} in {self}: {error}") from error
+        except BrokenSeal as error:
+            raise self.damaged(name, error) from None
 
     def view(self, name: str) -> memoryview | None:
+        if not name.endswith(_TENSORS):
+            return super().view(name)
         with as_state_error(f"read {name} in {self}"), suppress(FileNotFoundError):
-            return mapped(self.folder / name)
+            data = mapped(self.folder / name)
+            try:
+                check_tensors(data)
+                decode(data)
+            except (BrokenSeal, TensorError) as error:
+                raise self.damaged(name, error) from None
+            return data
         return None
 
     def delete(self, name: str) -> None:
@@ -144,23 +193,42 @@ class FolderStore(StateStore):
         paths = (self.folder / group).glob("*")
         return sorted(f"{group}/{path.name}" for path in paths if path.suffix != _DRAFT)
 
-    @property
+    def documents(self) -> list[str]:
+        with as_state_error(f"list the files in {self}"):
+            entries = [path for path in self.folder.iterdir() if path.name not in (*_NOT_GROUPS, "lock")]
+            paths = [path for entry in entries for path in (entry.iterdir() if entry.is_dir() else [entry])]
+            files = (path for path in paths if path.is_file() and path.suffix not in (_DRAFT, _JOURNAL))
+            return sorted(path.relative_to(self.folder).as_posix() for path in files)
+
+    @cached_property
+    def _named_damage(self) -> set[str]:
+        """What the log has said already, since a live page reads the journals again and again."""
+        return set()
+
+    @cached_property
     def _commits(self) -> Path:
         return self.folder / "commits"
 
     def _place_of(self, iteration: int) -> Path:
         return self._commits / f"{iteration:06}"
 
-    def _iterations(self) -> list[int]:
-        paths = self._commits.iterdir() if self._commits.exists() else ()
-        return sorted(int(path.name) for path in paths if path.name.isdecimal())
+    def _read_journal(self, journal: str) -> tuple[list[Any], str | None]:
+        """Returns the sound values, and a text that names the damaged lines if there are any."""
+        name = f"{journal}{_JOURNAL}"
+        values, damaged = read_lines(self.get(name) or b"")
+        if not damaged:
+            return values, None
+        more = f" (as are {len(damaged) - 1} more, up to line {damaged[-1]})" if damaged[1:] else ""
+        return values, f"line {damaged[0]} of {self.folder / name} is damaged{more}"
 
+    def _remove(self, iteration: int) -> None:
+        """A commit first loses its name, so that neither a reader nor a crash finds half of one."""
+        shutil.rmtree(self._place_of(iteration).rename(self._commits / f"removed-{iteration}"))
 
-def _read_manifest(path: Path) -> Manifest:
-    try:
-        return Manifest.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["loc"] == ("format",):
-            raise StateError(f"{path} has format {first['input']}: it needs a later Kernelyard") from None
-        raise StateError(f"{path} is damaged. Move its folder away to resume from the one before") from None
+    def _sweep(self) -> None:
+        """Removes the large files that a crash has left. Only the owner writes such files."""
+        for path in [*self._commits.glob("draft"), *self._commits.glob("removed-*")]:
+            shutil.rmtree(path)
+        for pattern in f"*{_TENSORS}.*{_DRAFT}", f"*/*{_TENSORS}.*{_DRAFT}":
+            for path in self.folder.glob(pattern):
+                path.unlink()

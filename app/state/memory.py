@@ -55,6 +55,9 @@ class MemoryStateStore(StateStore):
     def lines(self, journal: str) -> list[Any]:
         return [json.loads(line) for line in self._shelf.journals.get(journal, ())]
 
+    def journals(self) -> list[str]:
+        return sorted(self._shelf.journals)
+
     def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
         self._shelf.documents[name] = b"".join(pieces)
 
@@ -66,3 +69,6 @@ class MemoryStateStore(StateStore):
 
     def names(self, group: str) -> list[str]:
         return sorted(name for name in list(self._shelf.documents) if name.startswith(f"{group}/"))
+
+    def documents(self) -> list[str]:
+        return sorted(self._shelf.documents)

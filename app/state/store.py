@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from pydantic import BaseModel
 
@@ -14,12 +14,21 @@ from ...config.settings import JobSettings
 from ..errors import StateError
 from ..messages.commit import Record
 from ..tensors.model import Model
+from .seals import DamageError
+
+FORMAT: Final = 2
+
+HISTORY = "history"
+EVALUATIONS = "evaluations"
+AUDIT = "audit"
+RECORDS = (HISTORY, EVALUATIONS, AUDIT)
+"""The journals that tell what happened. Any other is a protocol's, whose safety rests on every line."""
 
 
 class Manifest(BaseModel, frozen=True):
     """Says which job a commit belongs to, and how it came about. A store keeps it as JSON."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = FORMAT
     job: str
     task: str | None
     protocol: str
@@ -44,7 +53,8 @@ class StateStore(Configurable, ABC):
     """Holds a job's commits, its journals, and its documents, such as tokens.
 
     Only the owner commits. Any process may use the other methods, from any thread. What a method has
-    written survives a crash once it returns. A method that fails raises a `StateError`.
+    written survives a crash once it returns. A method that fails raises a `StateError`, and so
+    does one that finds what it reads to be damaged.
     """
 
     def __init__(self, job: JobSettings, options: BaseModel | None = None) -> None:
@@ -72,6 +82,19 @@ class StateStore(Configurable, ABC):
     def latest(self) -> Snapshot | None:
         """Returns the last snapshot that was stored."""
 
+    def iterations(self) -> list[int]:
+        """Returns the iterations of the commits that are kept, in order."""
+        latest = self.latest()
+        return [latest.iteration] if latest else []
+
+    def snapshot(self, iteration: int, with_state: bool = True) -> Snapshot | None:
+        """Returns a commit, or None if it isn't kept. It stays whole if the job removes the commit later.
+
+        A store may leave `state` empty if it isn't wanted.
+        """
+        latest = self.latest()
+        return latest if latest and latest.iteration == iteration else None
+
     def model_path(self, iteration: int) -> Path | None:
         """Returns the file that holds a commit's model, if it is in one."""
         return None
@@ -84,13 +107,32 @@ class StateStore(Configurable, ABC):
     def append(self, journal: str, line: Any) -> None:
         """Adds a JSON value to the end of a journal."""
 
+    def extend(self, journal: str, lines: Iterable[Any]) -> None:
+        """Adds many values to the end of a journal."""
+        for line in lines:
+            self.append(journal, line)
+
     @abstractmethod
     def lines(self, journal: str) -> list[Any]:
-        """Returns a journal's values in order. One that was never written has none."""
+        """Returns a journal's values in order. One that was never written has none.
+
+        A damaged line in one of the `RECORDS` may be named in the log and left out. Any other is an error.
+        """
+
+    def all_lines(self, journal: str) -> list[Any]:
+        """Returns a journal's values for a caller that can't do without any, so damage is an error."""
+        return self.lines(journal)
+
+    def journals(self) -> list[str]:
+        """Returns the names of all the journals, sorted. Only a backup needs it."""
+        raise StateError(f"{self} can't list its journals")
 
     @abstractmethod
     def put(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
-        """Stores or replaces a document, whole or not at all. Its name is `file` or `group/file`."""
+        """Stores or replaces a document, whole or not at all. Its name is `file` or `group/file`.
+
+        A name that ends in `.safetensors` is for such a file, to whose metadata the store may add.
+        """
 
     @abstractmethod
     def get(self, name: str) -> bytes | None:
@@ -108,6 +150,16 @@ class StateStore(Configurable, ABC):
     @abstractmethod
     def names(self, group: str) -> list[str]:
         """Returns the whole names of a group's documents, sorted."""
+
+    def documents(self) -> list[str]:
+        """Returns the names of all the documents, sorted. Only a backup needs it."""
+        raise StateError(f"{self} can't list its documents")
+
+    def damaged(self, name: str, reason: object) -> DamageError:
+        """Returns the error for a document that can't be used."""
+        where = self.document_path(name) or f"{name} in {self}"
+        advice = "Restore it from a backup, or move it away to go on without it"
+        return DamageError(f"{where} is damaged: {reason}. {advice}")
 
     def check_latest(self, latest: int | None, expected: int | None) -> None:
         """Raises a `StateError` if a commit would not follow the one that its job knows of."""

@@ -1,5 +1,6 @@
 """What a store tells about its job besides the commits: its settings, wiring and running totals."""
 
+import logging
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -7,6 +8,8 @@ from pydantic_core import to_json
 
 from ..errors import StateError
 from .store import StateStore
+
+logger = logging.getLogger("kernelyard")
 
 Totals = dict[str, dict[str, float]]
 
@@ -28,6 +31,7 @@ class Summary(BaseModel):
         try:
             return cls.model_validate_json(store.get(_NAME) or b"{}")
         except (StateError, ValidationError):
+            logger.error("%s in %s is damaged or can't be read, so it is left out", _NAME, store)
             return cls()
 
     def write(self, store: StateStore) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import secrets
 import time
@@ -15,7 +16,10 @@ from ...config.options import Options, Seconds, validate
 from ..errors import UnknownKindError, suggest
 from ..messages.identity import ROLES, Identity, Role, checked_id
 from .audit import AUDIT, audit
+from .seals import DamageError
 from .store import StateStore
+
+logger = logging.getLogger("kernelyard")
 
 Span = float | str | timedelta
 """Seconds, or text such as `30d`."""
@@ -69,6 +73,7 @@ class Tokens:
         self.store = store
         self._clock = clock
         self._holders = _Holders(frozenset(), None, -math.inf)
+        self._damaged: set[str] = set()
 
     def issue(
         self,
@@ -168,8 +173,12 @@ class Tokens:
 
     def _read(self, name: str) -> Grant | None:
         try:
-            return Grant.model_validate_json(self.store.get(name) or b"")
-        except ValidationError:  # an absent or damaged document vouches for nobody
+            data = self.store.get(name)
+            return None if data is None else Grant.model_validate_json(data)
+        except (DamageError, ValidationError):
+            if name not in self._damaged:
+                self._damaged.add(name)
+                logger.error("%s in %s is damaged, so its token is refused. Issue another", name, self.store)
             return None
 
 

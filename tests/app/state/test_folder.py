@@ -64,9 +64,9 @@ def test_another_jobs_state_is_refused(build, tmp_path):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("commit.json", lambda data: data.replace(b'"format":1', b'"format":9'), "needs a later Kernelyard"),
+        ("commit.json", lambda data: data.replace(b'"format":2', b'"format":9'), "needs a later Kernelyard"),
         ("commit.json", lambda data: data[:9], "is damaged"),
-        ("optimizer.safetensors", lambda data: data[:-1], "can't be read"),
+        ("optimizer.safetensors", lambda data: data[:-1], "is damaged"),
     ],
 )
 def test_state_that_cannot_be_read_is_never_replaced(build, tmp_path, name, damage, message):
