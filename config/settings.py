@@ -67,7 +67,7 @@ class JobSettings(Section):
     task: TaskChoice | None = None
     """What to train: a built-in task or `package.module:Task`. With no task and no model, `digits`."""
     model: Path | None = None
-    """A safetensors file that holds the first model, in place of the task's."""
+    """A checkpoint that holds the first model, in place of the task's: a file, an index or a folder."""
     iterations: int = Field(40, ge=1)
     """The job ends at this many commits."""
     seed: int = Field(0, ge=0)

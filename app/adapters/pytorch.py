@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,20 @@ import numpy as np
 from ..errors import TaskError, TensorError
 from ..extras import needs_extra
 from ..messages.metrics import sifted
-from ..messages.task import Share, Task
+from ..messages.task import WEIGHTS, Share, Task
 from ..messages.training import Evaluate, Plan, Train, Update
-from ..tensors.model import Array, Model, Shapes, as_model, dtype_of, writable_copy
+from ..tensors.checkpoints.tensors import shared_tensor, spec_of, to_array
+from ..tensors.files import write_model
+from ..tensors.model import Array, Model, Shapes, as_model, name_of, specs_of, writable_copy
 from ..tensors.pytorch import to_tensor
-from ..tensors.spec import FLOATS, INTEGERS, TensorSpec
+from ..tensors.spec import FLOATS
 
 with needs_extra("torch", "the PyTorch adapter"):
     import torch
 
+from .checkpoints import fitted, matched, save_adapter, save_config
 from .drift import corrected
+from .names import Names, is_peft, is_pretrained, state_of
 
 Fitted = int | tuple[int, Mapping[str, Any]]
 """`fit` returns the number of examples, alone or with metrics."""
@@ -29,46 +34,59 @@ Fitted = int | tuple[int, Mapping[str, Any]]
 class TorchModel:
     """This adapter federates a module's state dict, or only its trainable part.
 
-    Tied weights go by their first name. It raises `TensorError` for a lazy module that has not run
-    yet, or a dtype that can't travel.
+    Tied weights go by their first name. A model that it is given may have any of the names that the
+    module's library would load. It raises `TensorError` for a lazy module that has not run yet, or a dtype
+    that can't travel.
     """
 
     def __init__(self, module: Any, trainable_only: bool = False) -> None:
         self.module = module
-        self._first_names: dict[str, str] = {}
-        name_at: dict[object, str] = {}
-        for name, tensor in self._state().items():
+        state = state_of(module)
+        for name, tensor in state.items():
             if torch.nn.parameter.is_lazy(tensor):
                 raise TensorError(f"tensor {name!r} has no shape yet: call the lazy module once first")
-            place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else id(tensor)
-            if tensor.requires_grad or not (trainable_only or _is_constant(tensor)):
-                self._first_names[name] = name_at.setdefault(place, name)
-        self._names = list(name_at.values())
-        self._shapes = Shapes([_spec(name, tensor) for name, tensor in self._tensors().items()])
+        self._known = Names(module)
+        federated = (
+            name
+            for name, tensor in state.items()
+            if tensor.requires_grad or not (trainable_only or _is_constant(tensor))
+        )
+        self.names = list(dict.fromkeys(self._known.first[name] for name in federated))
+        """The names of the tensors that are federated."""
+        for name in self.names:
+            spec_of(name, state[name])
 
     @property
     def buffers(self) -> list[str]:
         """Names the tensors that training doesn't optimize, for `container.service(model, buffers)`."""
-        return [name for name, tensor in self._tensors().items() if not tensor.requires_grad]
+        state = state_of(self.module)
+        return [name for name in self.names if not state[name].requires_grad]
 
     def model(self) -> dict[str, Array]:
         """Returns the current values. On the CPU they share the module's memory."""
-        return {name: _array(tensor) for name, tensor in self._tensors().items()}
+        state = state_of(self.module)
+        return {name: to_array(name, state[name]) for name in self.names}
+
+    def arrays(self, model: Model) -> dict[str, Array]:
+        """Returns the model under the module's first names, or raises `TensorError` if it doesn't fit."""
+        model = as_model(model)
+        return {own: model[name] for name, own in self._matched(model).items()}
 
     def state_dict(self, model: Model) -> dict[str, Any]:
         """Returns the model under all its names, with the module's other tensors, for `load_state_dict`."""
-        tensors = self._as_tensors(model)
-        federated = {name: tensors[first] for name, first in self._first_names.items()}
+        tensors = {name: to_tensor(array, "cpu") for name, array in self.arrays(model).items()}
+        federated = {name: tensors[first] for name, first in self._known.first.items() if first in tensors}
         return dict(self.module.state_dict()) | federated
 
     def load(self, model: Model) -> None:
         """Copies a model into the module, or raises `TensorError` if its tensors don't match."""
-        given = self._as_tensors(model)
+        arrays = self.arrays(model)
         evaluating = not self.module.training
         if evaluating:
             self.module.train()  # LoRA layers are unmerged only in training mode
-        for name, tensor in self._tensors().items():
-            tensor.detach().copy_(given[name])
+        state = state_of(self.module)
+        for name, array in arrays.items():
+            state[name].detach().copy_(shared_tensor(array))
         if evaluating:
             self.module.eval()
 
@@ -78,19 +96,24 @@ class TorchModel:
         `fit(module, plan)` must train the module, and return the number of examples, or that and metrics.
         The function raises `TaskError` if it doesn't, or if its steps can't follow the plan.
         """
-        buffers = set(self.buffers)  # as the server knows them, whatever `fit` freezes later
+        # These are as the server knows them, whatever `fit` freezes later.
+        buffers = set(self.buffers)
 
         def train(model: dict[str, Array], plan: Plan) -> Update:
             self.module.train()
             self.module.zero_grad()
             self.load(model)
-            with corrected(self._tensors(), plan) as drift:
+            matches = self._matched(as_model(model))
+            with corrected(self._tensors(matches), plan) as drift:
                 weight, metrics = _parse_fit_result(fit(self.module, plan))
-            for name, tensor in self._tensors().items():  # into the given arrays, so nothing is allocated
-                if plan.gradients and name not in buffers:
+            for name, tensor in self._tensors(matches).items():  # into the given arrays, to allocate nothing
+                if plan.gradients and matches[name] not in buffers and tensor.is_floating_point():
                     tensor = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense()
                 model[name] = np.require(model[name], requirements=["C", "W"])
                 to_tensor(model[name], "cpu").copy_(tensor.detach())
+            for name in model.keys() - matches.keys():  # leftovers stay as they are
+                if plan.gradients and name_of(model[name].dtype) in FLOATS:
+                    model[name] = np.zeros_like(model[name])
             step_size = drift.step_size(weight) if drift else None
             return Update(model, weight, metrics, step_size)
 
@@ -110,18 +133,17 @@ class TorchModel:
 
         return evaluate
 
-    def _state(self) -> dict[str, Any]:
-        state = self.module.state_dict(keep_vars=True)
-        return {name: value for name, value in state.items() if torch.is_tensor(value)}
-
-    def _tensors(self) -> dict[str, Any]:
+    def _tensors(self, matches: Mapping[str, str]) -> dict[str, Any]:
         """Looks the tensors up each time, since moving a module to a device replaces its buffers."""
-        state = self._state()
-        return {name: state[name] for name in self._names}
+        state = state_of(self.module)
+        return {name: state[own] for name, own in matches.items()}
 
-    def _as_tensors(self, model: Model) -> dict[str, Any]:
-        arrays = self._shapes.arrays(as_model(model))
-        return {name: to_tensor(array, "cpu") for name, array in zip(self._names, arrays, strict=True)}
+    def _matched(self, model: Model) -> dict[str, str]:
+        """Maps the model's names to the module's, and checks the shapes and dtypes."""
+        matches = matched(self._known, model, self.names)
+        wanted = [spec_of(name, tensor) for name, tensor in self._tensors(matches).items()]
+        Shapes(wanted).check(specs_of({name: model[name] for name in matches}))
+        return matches
 
 
 class TorchTask(Task):
@@ -159,6 +181,26 @@ class TorchTask(Task):
         with _seeded(rng.integers(2**63)):
             return writable_copy(TorchModel(self.module(), self.trainable_only).model())
 
+    def from_checkpoint(self, checkpoint: Model) -> Model:
+        return fitted(self.adapter.module, self.adapter.names, checkpoint)
+
+    def to_checkpoint(self, model: Model) -> Model:
+        """Returns all that a strict `load_state_dict` wants: every tied name, and what isn't federated."""
+        arrays = self._whole(model)
+        return {name: arrays[first] for name, first in Names(self.adapter.module).first.items()}
+
+    def to_folder(self, model: Model, folder: Path) -> None:
+        """Writes a module of peft or transformers as that library would."""
+        module = self.adapter.module
+        if is_peft(module):
+            self.adapter.load(model)
+            save_adapter(module, folder)
+        elif is_pretrained(module):
+            write_model(folder / WEIGHTS, self._whole(model))
+            save_config(module, folder)
+        else:
+            super().to_folder(model, folder)
+
     def train(self, model: dict[str, Array], plan: Plan, share: Share) -> Update:
         train = self._reset_adapter().trainer(lambda module, plan: self.fit(module, plan, share))
         with _seeded(share.rng.integers(2**63)):
@@ -172,6 +214,13 @@ class TorchTask(Task):
         evaluate = self._reset_adapter().evaluator(lambda module, plan: self.test(module))
         with _seeded(0):
             return evaluate(model, Plan())
+
+    def _whole(self, model: Model) -> dict[str, Array]:
+        """Adds the module's other tensors to a model. Tied weights go by their first name."""
+        arrays = self.adapter.arrays(model)
+        state = state_of(self.adapter.module)
+        others = set(Names(self.adapter.module).first.values()) - arrays.keys()
+        return arrays | {name: to_array(name, state[name]) for name in others}
 
     def _reset_adapter(self) -> TorchModel:
         """Resets the module, so that nothing which isn't federated passes from one client to the next."""
@@ -207,17 +256,3 @@ def _is_constant(tensor: Any) -> bool:
     """Returns whether this is a buffer that can't be averaged, such as a causal mask or complex rotations."""
     is_mask = tensor.ndim > 1 and not tensor.isfinite().all()
     return not isinstance(tensor, torch.nn.Parameter) and (tensor.is_complex() or is_mask)
-
-
-def _spec(name: str, tensor: Any) -> TensorSpec:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    if dtype not in FLOATS + INTEGERS:
-        raise TensorError(f"tensor {name!r} is {dtype}. Supported: {', '.join(FLOATS + INTEGERS)}")
-    return TensorSpec(dtype, tuple(tensor.shape), name)
-
-
-def _array(tensor: Any) -> Array:
-    """NumPy takes no bfloat16 from PyTorch, so the bits cross as integers."""
-    integers = getattr(torch, f"int{8 * tensor.itemsize}")
-    bits: Array = tensor.detach().cpu().view(integers).numpy()
-    return bits.view(dtype_of(_spec("", tensor).dtype))

@@ -32,7 +32,7 @@ def main() -> None:
     """A federated-learning and parameter server.
 
     CONFIG is a YAML file or a preset's name, such as `digits`. Later ones go over earlier ones.
-    A .safetensors file among them sets job.model.
+    A checkpoint among them (a file, its shards or its folder) sets job.model.
     """
 
 

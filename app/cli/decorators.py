@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import wraps
+from os.path import abspath, isdir
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from click.shell_completion import CompletionItem
 
-from ..errors import KernelyardError, SettingsError
+from ..errors import KernelyardError, SettingsError, TensorError
 
 if TYPE_CHECKING:
     from ...config.site import SiteSettings
@@ -50,11 +51,25 @@ def container_for(
     from ...containers.container import build_container, load_settings
     from ...containers.devices import probing_devices
 
-    files = [name for name in config if not name.endswith(".safetensors")]
-    models = [f"job.model={name}" for name in config if name not in files]
+    models, files = model_and_files(config)
     with probing_devices():
         settings = load_settings(*files, set=[*models, *assignments])
         return build_container(site.with_its_task(settings) if site else settings)
+
+
+def model_and_files(config: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split CONFIG into the assignment of `job.model`, if it names a checkpoint, and the rest."""
+    from ...config.loading import PRESETS
+    from ..tensors.checkpoints.finding import SUFFIXES, shards_of
+
+    models = [name for name in config if name.endswith(SUFFIXES) or (isdir(name) and name not in PRESETS)]
+    for other in models[1:]:
+        if {*map(abspath, shards_of(Path(other)))} != {*map(abspath, shards_of(Path(models[0])))}:
+            raise TensorError(
+                f"{models[0]} and {other} are not shards of one checkpoint. Give one, or their index"
+            )
+    assignments = [f"job.model={json.dumps(name, ensure_ascii=False)}" for name in models[:1]]
+    return assignments, [name for name in config if name not in models]
 
 
 def assignments_option(command: Command) -> Command:

@@ -9,19 +9,15 @@ from ...config.choices import Choice
 from ...containers.container import Container
 from ...containers.matched import MatchedSelector
 from ..aggregator.treatments import Treatment, treatments_of
-from ..tensors.files import read_specs
 from ..tensors.model import as_model, specs_of
 from ..tensors.spec import TensorSpec
 from .output import Report
 
 
 def treatments(container: Container) -> list[Treatment]:
-    """Returns each tensor's kernels. Of a model's file, only the header is read."""
+    """Returns each tensor's kernels. A model's file is mapped, so little more than its header is read."""
     settings = container.checked()
-    if settings.job.model and not container.first_model.overridden:
-        specs = read_specs(settings.job.model)
-    else:
-        specs = specs_of(as_model(container.first_model()))
+    specs = specs_of(as_model(container.first_model()))
     buffers = container.task().buffers if settings.job.task else ()
     return treatments_of(specs, settings, settings.device, buffers)
 

@@ -16,10 +16,13 @@ import numpy as np
 from ...config.options import Configurable
 from ...config.settings import Settings
 from ..errors import KernelyardError, TaskError, TensorError, cause
-from ..tensors.files import read_model
+from ..tensors.checkpoints.reading import read_checkpoint
+from ..tensors.files import write_model
 from ..tensors.model import Array, Model, as_model, writable_copy
 from .metrics import Metric, finite_metrics
 from .training import Plan, Train, Update, as_evaluation
+
+WEIGHTS = "model.safetensors"
 
 _NOT_THEIRS = str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 
@@ -72,6 +75,18 @@ class Task(Configurable, ABC):
         """Trains on the aggregate, where the protocol has a worker."""
         return self.train(model, plan, share)
 
+    def from_checkpoint(self, checkpoint: Model) -> Model:
+        """Returns the first model, given the tensors of `job.model`. A `TensorError` names a misfit."""
+        return checkpoint
+
+    def to_checkpoint(self, model: Model) -> Model:
+        """Returns the tensors that `kernelyard export` writes to a file for a commit's model."""
+        return model
+
+    def to_folder(self, model: Model, folder: Path) -> None:
+        """Fills the empty folder that `kernelyard export` writes for a commit's model."""
+        write_model(folder / WEIGHTS, self.to_checkpoint(model))
+
 
 def trainer(
     task: Task, index: int, count: int, seed: int, state: dict[str, Any], refine: bool = False
@@ -123,7 +138,20 @@ def as_task_error(culprit: str) -> Iterator[None]:
 def first_model(settings: Settings, tasks: Callable[[], Task]) -> Model:
     """Returns the model in `job.model`, or else the task's."""
     if settings.job.model:
-        return read_model(settings.job.model)
+        return _starting_point(settings.job.model, settings, tasks)
     task = tasks()
     with as_task_error(f"{type(task).__name__}.first_model"):
         return task.first_model(np.random.default_rng(settings.job.seed))
+
+
+def _starting_point(path: Path, settings: Settings, tasks: Callable[[], Task]) -> Model:
+    state_dir = settings.job.state_dir
+    checkpoint = read_checkpoint(path, scratch=state_dir if state_dir and state_dir.is_dir() else None)
+    if settings.job.task is None:
+        return checkpoint
+    task = tasks()
+    try:
+        with as_task_error(f"{type(task).__name__}.from_checkpoint"):
+            return task.from_checkpoint(checkpoint)
+    except TensorError as error:
+        raise TensorError(f"{path} doesn't fit the task {type(task).__name__}: {error}") from None

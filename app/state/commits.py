@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from ..errors import StateError, TensorError
 from ..files import checksum, mapped, sync_folder, write_file
@@ -20,7 +20,7 @@ MANIFEST = "commit.json"
 
 
 class _Stored(Manifest, frozen=True):
-    files: dict[str, str] = {}
+    files: dict[str, str] = Field(default_factory=dict)
     """The checksum of each of the other files. Format 1 has none."""
 
 

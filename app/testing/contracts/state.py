@@ -11,10 +11,13 @@ from ...errors import CommitError, StateError
 from ...messages.commit import Record
 from ...messages.requests import PushMetrics
 from ...messages.training import Update
+from ...state.backup import copy_job
+from ...state.memory import MemoryStateStore
 from ...state.store import Manifest, Snapshot, StateStore
 from ...state.tokens import Tokens
 from ...tensors.encoded import encode
 from ...tensors.model import Model
+from ...tensors.wire import decode
 from ..federation import Federation
 from .contract import Contract, random_model
 
@@ -65,6 +68,36 @@ class StateStoreContract(Contract):
             latest = store.latest()
         assert latest
         assert latest.iteration == 1
+
+    def test_a_kept_commit_stays_whole_in_the_hands_of_a_reader(self, tmp_path: Path) -> None:
+        stores = self.stores(tmp_path)
+        store = stores()
+        with store.owned():
+            assert store.iterations() == []
+            for iteration in range(2):
+                store.commit(_snapshot(iteration), expected=iteration - 1 if iteration else None)
+            held = {iteration: stores().snapshot(iteration) for iteration in stores().iterations()}
+            for iteration in range(2, 12):
+                store.commit(_snapshot(iteration), expected=iteration - 1)
+        assert (max(held), stores().iterations()[-1], stores().snapshot(1)) == (1, 11, None)
+        for iteration, snapshot in held.items():
+            assert snapshot
+            assert _bytes(snapshot.model) == _bytes(_snapshot(iteration).model)
+
+    def test_a_backup_of_it_holds_all_that_it_does(self, tmp_path: Path) -> None:
+        store = self.stores(tmp_path)()
+        if type(store).documents is StateStore.documents:
+            pytest.skip("it can't list its documents, so it has no backups")
+        copy = MemoryStateStore(store.job)
+        with store.owned():
+            store.commit(_snapshot(0), expected=None)
+            store.extend("one", [1, {}])
+            store.put("group/a", [b"text"])
+            store.put("alone.safetensors", encode(random_model(1)))
+            assert copy_job(store, copy) == [0]
+        assert (copy.journals(), copy.documents()) == (["one"], ["alone.safetensors", "group/a"])
+        assert (copy.lines("one"), copy.get("group/a")) == ([1, {}], b"text")
+        assert _bytes(decode(copy.view("alone.safetensors"))) == _bytes(random_model(1))
 
     def test_a_first_model_can_be_replaced(self, tmp_path: Path) -> None:
         store = self.stores(tmp_path)()

@@ -147,7 +147,8 @@ def test_the_graph_shows_the_resolved_wiring(report, shell):
 
 
 @pytest.mark.parametrize(
-    ("typed", "expected"), [("ex", "explain"), ("run dig", "digits"), ("run --set rounds.q", "rounds.quorum")]
+    ("typed", "expected"),
+    [("expl", "explain"), ("run dig", "digits"), ("run --set rounds.q", "rounds.quorum")],
 )
 def test_bash_completes(shell, typed, expected):
     script = f"""

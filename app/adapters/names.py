@@ -1,0 +1,128 @@
+"""Matches the names in a checkpoint with those of a PyTorch module."""
+
+import re
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+
+_WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^module\.")
+"""What `torch.compile` and `DistributedDataParallel` add to names."""
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def state_of(module: Any) -> dict[str, Any]:
+    """Returns a module's own tensors by name."""
+    state = module.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if torch.is_tensor(value)}
+
+
+def place_of(tensor: Any) -> object:
+    """Returns something that is equal for tied tensors."""
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else id(tensor)
+
+
+def is_peft(module: Any) -> bool:
+    return _is_a(module, "peft", "PeftModel")
+
+
+def is_pretrained(module: Any) -> bool:
+    return _is_a(module, "transformers", "PreTrainedModel")
+
+
+def adapter_names(module: Any) -> dict[str, str]:
+    """Maps each name under which peft saves a tensor of this module to the module's own name for it."""
+    if not is_peft(module):
+        return {}
+    from peft import get_peft_model_state_dict
+
+    state = state_of(module)
+    own_names = {place_of(tensor): name for name, tensor in reversed(state.items())}
+    adapter = module.active_adapter
+    # By default, peft would ask Hugging Face's hub whether the vocabulary has grown.
+    saved = get_peft_model_state_dict(module, adapter_name=adapter, save_embedding_layers=False)
+    names = {
+        name: own_names[place_of(tensor)] for name, tensor in saved.items() if place_of(tensor) in own_names
+    }
+    encoder = [name for name in state if name.startswith(f"prompt_encoder.{adapter}.")]
+    if "prompt_embeddings" in saved and len(encoder) == 1:  # with more, it is an output and no weight
+        names["prompt_embeddings"] = encoder[0]
+    return names
+
+
+class Names:
+    """Knows every name that the libraries give to a module's tensors."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        first_at: dict[object, str] = {}
+        state = state_of(module)
+        self.first = {name: first_at.setdefault(place_of(tensor), name) for name, tensor in state.items()}
+        """Maps each of the module's names to the first name of that tensor."""
+
+    @cached_property
+    def saved_by_peft(self) -> dict[str, str]:
+        return adapter_names(self._module)
+
+    def own(self, name: str) -> str | None:
+        """Returns the module's first name for a checkpoint's tensor, or None if it has no such tensor."""
+        if name in self.first:
+            return self.first[name]
+        if name in self.saved_by_peft:
+            return self.saved_by_peft[name]
+        return next((self._plain[form] for form in self._forms_of(name) if form in self._plain), None)
+
+    def is_leftover(self, name: str) -> bool:
+        """Tells whether the module's library passes over this tensor of a checkpoint.
+
+        A layer that is beyond the module's last, or a bias that a layer lacks, is a misfit all the same.
+        """
+        forms = set(self._forms_of(name))
+        if forms & self._unsaved_buffers or name.endswith("_extra_state"):
+            return True
+        if not is_pretrained(self._module):
+            return False
+        if any(re.search(pattern, name) for pattern in self._patterns("unexpected")):
+            return True
+        is_another_layer = any(_NUMBER.sub("0", form) in self._numberless for form in forms)
+        return not (is_another_layer or any(form.rpartition(".")[0] in self._layers for form in forms))
+
+    def may_be_absent(self, name: str) -> bool:
+        """Tells whether the module's library loads a checkpoint that lacks this tensor with no complaint."""
+        patterns = [r"(^|\.)num_batches_tracked$", *self._patterns("missing")]
+        return any(re.search(pattern, name) for pattern in patterns)
+
+    def _patterns(self, kind: str) -> Collection[str]:
+        return getattr(self._module, f"_keys_to_ignore_on_load_{kind}", None) or ()
+
+    def _forms_of(self, name: str) -> Iterator[str]:
+        """transformers takes a model's checkpoint with or without its head, which differ by a prefix."""
+        plain = _WRAPPERS.sub("", name)
+        yield plain
+        if is_pretrained(self._module) and (prefix := self._module.base_model_prefix):
+            yield plain.removeprefix(f"{prefix}.")
+            yield f"{prefix}.{plain}"
+
+    @cached_property
+    def _plain(self) -> dict[str, str]:
+        return {_WRAPPERS.sub("", name): first for name, first in self.first.items()}
+
+    @cached_property
+    def _numberless(self) -> set[str]:
+        return {_NUMBER.sub("0", name) for name in self._plain}
+
+    @cached_property
+    def _layers(self) -> set[str]:
+        return {name.removesuffix(".weight") for name in self._plain if name.endswith(".weight")}
+
+    @cached_property
+    def _unsaved_buffers(self) -> set[str]:
+        buffers = self._module.named_buffers(remove_duplicate=False)
+        return {_WRAPPERS.sub("", name) for name, _ in buffers if name not in self.first}
+
+
+def _is_a(module: Any, library: str, name: str) -> bool:
+    """Works as `isinstance` does, and imports no library that the module doesn't use."""
+    kinds = type(module).__mro__
+    return any(kind.__name__ == name and kind.__module__.startswith(f"{library}.") for kind in kinds)

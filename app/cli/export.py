@@ -1,0 +1,141 @@
+"""`kernelyard export`."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ...containers.container import Container
+from ..errors import StateError, TensorError
+from ..files import sync_folder
+from ..messages.task import WEIGHTS, as_task_error
+from ..rounds.best import read_best
+from ..state.store import StateStore
+from ..state.summary import Summary
+from ..tensors.checkpoints.finding import SAFETENSORS, SUFFIXES, shards_of
+from ..tensors.checkpoints.reading import dropped_names
+from ..tensors.files import write_model
+from ..tensors.model import Model, name_of
+from ..tensors.spec import FLOATS
+from .output import Report
+from .stored import draft_beside, put_in_place
+
+_CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_COMPANIONS = (
+    *(_CONFIG, _ADAPTER_CONFIG, "generation_config.json", "*processor_config.json", "chat_template.*"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("vocab.*", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py"),
+)
+"""The files beside a checkpoint that transformers and peft read. Nothing else of the user's is copied."""
+
+
+def export(container: Container, out: Path, commit: int | str, force: bool) -> Report:
+    store = container.state_store()
+    _check_place(out, store, force)
+    iteration, model = _chosen(store, commit)
+    job = container.checked().job
+    task = container.task() if job.task else None
+    start = job.model or Path(Summary.read(store).settings.get("job.model") or "")
+    source = start if start.name and start.exists() else None
+    notes = [f"{start} is gone, so nothing was carried over from it."] if start.name and not source else []
+    with draft_beside(out) as draft:
+        if task:
+            with as_task_error(f"exporting with {type(task).__name__}"):
+                if out.suffix == SAFETENSORS:
+                    write_model(draft / WEIGHTS, task.to_checkpoint(model))
+                else:
+                    task.to_folder(model, draft)
+        else:
+            write_model(draft / WEIGHTS, _with_tied_names(model, source))
+            notes.append(
+                "The settings name no task, so the tensors keep the names that they have in the job."
+            )
+        if out.suffix == SAFETENSORS:
+            _check_place(out, store, force)
+            (draft / WEIGHTS).replace(out)
+            sync_folder(out.parent)
+            files = [out.name]
+        else:
+            _complete(draft, source, model)
+            files = sorted(os.listdir(draft))
+            put_in_place(draft, out, last=SAFETENSORS)
+    data = {"iteration": iteration, "path": out.absolute(), "files": files, "notes": notes}
+    return Report(data, "\n".join([f"Wrote iteration {iteration} to {out}", *notes]))
+
+
+def _check_place(out: Path, store: StateStore, force: bool) -> None:
+    if out.suffix != SAFETENSORS and out.name.endswith(SUFFIXES):
+        raise StateError(f"can't write {out}: give a folder, or a name that ends in {SAFETENSORS}")
+    if store.folder:
+        state = store.folder.resolve()
+        place = out.resolve()
+        if place.is_relative_to(state / "commits") or place in (state, state / "best.safetensors"):
+            raise StateError(f"can't write {out}: it is part of the job's state")
+    if not os.path.lexists(out):
+        return
+    if out.is_dir() == (out.suffix == SAFETENSORS):
+        raise StateError(f"can't write {out}: a {'folder' if out.is_dir() else 'file'} has that name")
+    if not force and (not out.is_dir() or any(out.glob("*"))):
+        raise StateError(f"{out} exists. Choose another name, or add --force to replace what is in the way")
+
+
+def _chosen(store: StateStore, commit: int | str) -> tuple[int, Model]:
+    if commit == "best":
+        best = read_best(store)
+        if best is None:
+            raise StateError(f"{store} holds no best commit. A job keeps one if it has the setting job.best")
+        return best[0].iteration, best[1]
+    while kept := store.iterations():  # a running job may remove the last one before it is opened
+        iteration = commit if isinstance(commit, int) else kept[-1]
+        if snapshot := store.snapshot(iteration, with_state=False):
+            return iteration, snapshot.model
+        if isinstance(commit, int):
+            break
+    best = read_best(store)
+    if best and best[0].iteration == commit:
+        return best[0].iteration, best[1]
+    raise StateError(f"{store} doesn't keep iteration {commit}. It has {', '.join(map(str, kept)) or 'none'}")
+
+
+def _with_tied_names(model: Model, source: Path | None) -> Model:
+    ties = dropped_names(source) if source else {}
+    return {name: model[kept] for name, kept in ties.items() if kept in model and name != "format"} | dict(
+        model
+    )
+
+
+def _complete(draft: Path, source: Path | None, model: Model) -> None:
+    """Carries over the configuration and the tokenizer of the checkpoint that the job began with."""
+    folder = source and (source if source.is_dir() else next(iter(shards_of(source))).parent)
+    if folder and any((folder / name).is_file() for name in (_CONFIG, _ADAPTER_CONFIG)):
+        is_an_adapter = (folder / _ADAPTER_CONFIG).is_file() and not (folder / _CONFIG).is_file()
+        if is_an_adapter and (draft / WEIGHTS).exists():
+            (draft / WEIGHTS).rename(draft / _ADAPTER_WEIGHTS)
+        unfitting = _CONFIG if (draft / _ADAPTER_WEIGHTS).exists() else _ADAPTER_CONFIG
+        # What the task's module wrote describes the weights better than what the job began with.
+        for path in folder.iterdir():
+            is_wanted = path.name != unfitting and any(fnmatchcase(path.name, glob) for glob in _COMPANIONS)
+            if is_wanted and path.is_file() and not (draft / path.name).exists():
+                shutil.copyfile(path, draft / path.name)
+    if (draft / _CONFIG).exists():
+        _note_dtype(draft / _CONFIG, model)
+
+
+def _note_dtype(path: Path, model: Model) -> None:
+    """`from_pretrained` casts the weights to the dtype in config.json, so that must be theirs."""
+    sizes: Counter[str] = Counter()
+    for array in model.values():
+        sizes[name_of(array.dtype)] += array.size
+    dtype = max(FLOATS, key=sizes.__getitem__)
+    try:
+        config = dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise TensorError(f"the {_CONFIG} of job.model is not a JSON object: {error}") from None
+    changes = {key: dtype for key in ("dtype", "torch_dtype") if config.get(key) not in (None, dtype)}
+    if changes:
+        path.write_text(json.dumps(config | changes, indent=2) + "\n")

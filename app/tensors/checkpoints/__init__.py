@@ -1,0 +1,1 @@
+"""Reads checkpoints as people have them."""
