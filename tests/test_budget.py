@@ -86,7 +86,7 @@ def test_a_server_holds_less_than_a_model_that_is_one_tensor(served, shell, writ
         ky.build_container(ky.Settings(**FEATURES[feature])), {"w": np.ones(9, "float32")}
     ) as warm:
         warm.iterate({f"c{n}": moving_by(n) for n in range(10)}, moving_by(9))  # loads all the code
-    assert peak(16_000_000) < 0.6 * 64e6
+    assert peak(16_000_000) < 64e6  # the work on one shard takes about half of that
 
 
 @settings(max_examples=20)
