@@ -70,7 +70,11 @@ def test_the_result_does_not_depend_on_the_budget(build, feature):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_server_holds_less_than_a_model_that_is_one_tensor(served, shell, write, feature):
     def peak(values):
-        common = {"job": {"iterations": 2, "keep": 1}, "rounds": {"clients": 3, "quorum": 3}, "server": {"auth": "none"}}
+        common = {
+            "job": {"iterations": 2, "keep": 1},
+            "rounds": {"clients": 3, "quorum": 3},
+            "server": {"auth": "none"},
+        }
         model = {"w": np.ones(values, "float32")}
         tracemalloc.start()
         try:

@@ -13,7 +13,7 @@ from ..messages.metrics import Metric
 from ..messages.training import Update
 from ..state.folder import FolderStore
 from ..tensors.encoded import encode
-from ..tensors.model import as_model, writable_copy
+from ..tensors.model import as_model
 from ..tensors.space import ClientSpace
 from ..tensors.wire import decode
 from .memory import Finished, Memory
@@ -49,7 +49,7 @@ class StoredMemory(Memory):
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(self._store.owned())
-            data = self._store.get(_DOCUMENT)
+            data = self._store.view(_DOCUMENT)
             try:
                 if data is not None:
                     self._load(data)
@@ -75,12 +75,12 @@ class StoredMemory(Memory):
         arrays[_ABOUT] = np.frombuffer(about.model_dump_json().encode(), np.uint8)
         self._store.put(_DOCUMENT, encode(as_model(arrays)))
 
-    def _load(self, data: bytes) -> None:
+    def _load(self, data: memoryview) -> None:
         arrays = decode(data)
         about = _About.model_validate_json(arrays[_ABOUT].tobytes())
         self.job = about.job
         for part, names in about.parts.items():
-            self.part(part).update(writable_copy({name: arrays[f"parts/{part}/{name}"] for name in names}))
+            self.part(part).update({name: self.space.copy(arrays[f"parts/{part}/{name}"]) for name in names})
         if unsent := about.update:
             model = {
                 name.removeprefix("update/"): arrays[name] for name in arrays if name.startswith("update/")
