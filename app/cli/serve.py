@@ -20,6 +20,7 @@ from ..messages.events import Committed
 from ..rounds.observer import Observer
 from ..service.service import Service
 from ..state.audit import audit
+from .limits import BoundedProtocol, BoundedServer
 from .output import console, figures, logged
 from .run import wiring
 from .tls_scope import ReportingTls
@@ -27,7 +28,7 @@ from .tls_scope import ReportingTls
 logger = logging.getLogger("kernelyard")
 
 
-class _Server(uvicorn.Server):
+class _Server(BoundedServer):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         assert isinstance(self.config.app, Service)
         self.config.app.drain()
@@ -70,7 +71,7 @@ def serve(container: Container) -> None:
         # Waiting clients hold many young objects, so collect less often, and pass over what start-up loaded.
         gc.freeze()
         gc.set_threshold(20_000)
-        _Server(config).run([listener])
+        _Server(config, settings.server.stall).run([listener])
 
 
 def _listen(server: ServerSettings) -> socket.socket:
@@ -86,7 +87,8 @@ def _listen(server: ServerSettings) -> socket.socket:
 def _config(service: Service, tls: TlsSettings | None) -> uvicorn.Config:
     config = uvicorn.Config(
         service,
-        http=ReportingTls if tls else "auto",
+        http=ReportingTls if tls else BoundedProtocol,
+        ws="none",
         log_level="warning",
         access_log=False,
         proxy_headers=False,

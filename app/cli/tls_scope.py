@@ -5,7 +5,7 @@ import re
 import ssl
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from .limits import BoundedProtocol
 
 _VERSIONS = {"TLSv1.2": 0x0303, "TLSv1.3": 0x0304}
 _SHORT_NAMES = {
@@ -22,7 +22,7 @@ _SHORT_NAMES = {
 _SPECIAL = re.compile(r'["+,;<>\\]|^[ #]| $')
 
 
-class ReportingTls(HttpToolsProtocol):
+class ReportingTls(BoundedProtocol):
     """Adds ASGI's TLS extension to the scope of each request."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
