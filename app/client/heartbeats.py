@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ..errors import KernelyardError
 from ..messages.requests import Assignment, Heartbeat
-from .transport import Transport
+from .transport import Transport, TryLater
 
 logger = logging.getLogger("kernelyard")
 
@@ -54,3 +54,5 @@ class Heartbeats:
                 logger.debug("a heartbeat failed: %s", error)
                 if isinstance(error, OSError):  # a server that has restarted should soon hear of this client
                     pause = min(pause, _AFTER_A_FAILURE)
+                if isinstance(error, TryLater):  # a longer silence would cost this client its place
+                    pause = min(self._seconds, max(pause, error.seconds))

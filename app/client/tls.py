@@ -2,9 +2,10 @@
 
 import ssl
 from contextlib import closing, suppress
-from http.client import HTTPException, HTTPSConnection
+from http.client import HTTPException
 
 from ...config.client import ClientSettings
+from .route import Route
 
 # The numbers of record types, handshake messages and alerts, from RFC 8446.
 _ALERT = 21
@@ -40,18 +41,16 @@ def refusal_advice(settings: ClientSettings) -> str:
     )
 
 
-def refuses_certificate(
-    error: BaseException, failed: HTTPSConnection, prefix: str, settings: ClientSettings
-) -> bool:
+def refuses_certificate(error: BaseException, route: Route, settings: ClientSettings) -> bool:
     """Tells whether a connection failed because the server wants a certificate that this client lacks.
 
     A server on asyncio hangs up on such a client with no alert, just as one that is stopping does.
     So this connects again, and watches how far the handshake gets.
     """
     was_turned_away = isinstance(error, ssl.SSLError | ConnectionResetError | BrokenPipeError)
-    if not was_turned_away or isinstance(error, ssl.SSLCertVerificationError):
+    if not (route.is_secure and was_turned_away) or isinstance(error, ssl.SSLCertVerificationError):
         return False
-    return all(_is_refused(failed.host, failed.port, prefix, settings) for _ in range(_PROBES))
+    return all(_is_refused(route, settings) for _ in range(_PROBES))
 
 
 class _Handshake:
@@ -73,16 +72,16 @@ class _Handshake:
             self.accepted |= self._answered
 
 
-def _is_refused(host: str, port: int, prefix: str, settings: ClientSettings) -> bool:
+def _is_refused(route: Route, settings: ClientSettings) -> bool:
     handshake = _Handshake()
     try:
         context = context_for(settings)
         # `ssl` has no public way to see the server's request. Without this hook, the client just waits.
         context._msg_callback = handshake  # type: ignore[attr-defined]
-        with closing(HTTPSConnection(host, port, timeout=_PROBE_SECONDS, context=context)) as probe:
+        with closing(route.connection(context, _PROBE_SECONDS)) as probe:
             probe.connect()
             with suppress(ConnectionError, ssl.SSLEOFError):  # what it said before it hung up still counts
-                probe.request("GET", f"{prefix}/v1/health")
+                probe.request("GET", f"{route.prefix}/v1/health")
             probe.getresponse()
     except TimeoutError:
         return False
