@@ -12,6 +12,7 @@ A transport has one `Differences`, for all but its heartbeats, and makes these c
 """
 
 import logging
+import os
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,6 +42,7 @@ logger = logging.getLogger("kernelyard")
 Direction = Literal["upload", "download"]
 
 _CODING_RATE = 500e6  # bytes a second on one thread, at the least, to code or to restore
+_MAX_SLOWDOWN = 4  # the load is an average of the past, so it is trusted only so far
 _MIN_MEASURED = 1 << 15  # bytes; fewer arrive in one burst
 _RATES = 4
 _BEST_SAVING = 0.8  # of a model that is trained all over
@@ -172,7 +174,8 @@ class Differences:
             return self._base.prices[direction == "upload"] if self._base else MAX_PRICE
         if direction == "upload":  # an uplink is seldom the faster way, and the first upload is yet to come
             rate = min(rate, self._rates["upload"].best or rate)
-        return round(min(MAX_PRICE, rate * (1 + max(1, version.crowd)) / _CODING_RATE), 3)
+        seconds_a_byte = _slowdown() * (1 + max(1, version.crowd)) / _CODING_RATE
+        return round(min(MAX_PRICE, rate * seconds_a_byte), 3)
 
     def _shortest(self, model: Model) -> Model:
         self._load()
@@ -198,3 +201,8 @@ class Differences:
         if self._base:
             self._base = None
             self._file.drop()
+
+
+def _slowdown() -> float:
+    """A machine with more work than cores makes a link look slow, and would slow the coding too."""
+    return min(_MAX_SLOWDOWN, max(1, os.getloadavg()[0] / (os.cpu_count() or 1)))

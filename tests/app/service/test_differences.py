@@ -128,6 +128,15 @@ def test_a_burst_does_not_make_a_slow_link_look_fast(start):
     assert site.turn() == (True, True)
 
 
+@pytest.mark.parametrize(("clients", "load", "pays"), [(1, 0, True), (1, 1000, False), (12, 0, False)])
+def test_a_link_that_only_looks_slow_gets_no_differences(start, monkeypatch, clients, load, pays):
+    monkeypatch.setattr("os.getloadavg", lambda: (load, 0, 0))
+    server = start(first_model(500_000), rounds={"clients": clients}, compute={"threads": 1})
+    for other in range(1, clients):
+        server.call(str(other), StartJob())
+    assert Site(server, 40e6).turn() == (False, pays)
+
+
 def test_a_download_is_coded_once_for_all_clients(start, monkeypatch):
     made = []
     monkeypatch.setattr(server_module, "difference", lambda *given: made.append(1) or difference(*given))
