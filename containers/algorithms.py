@@ -18,7 +18,9 @@ PROTOCOLS = _core(federated="protocol:Protocol") | _algorithms(
     secure="secure.server:Secure",
 )
 
-COMPRESSIONS = _algorithms(int8="compression.server:Int8", top_k="compression.server:TopK")
+COMPRESSIONS = _algorithms(
+    int8="compression.server:Int8", int4="compression.server:Int4", top_k="compression.server:TopK"
+)
 
 CORRECTIONS = _algorithms(fedprox="fedprox.server:FedProx", scaffold="scaffold.server:Scaffold")
 

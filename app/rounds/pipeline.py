@@ -70,10 +70,13 @@ class Pipeline:
         return pipeline
 
     def at(self, context: Context) -> "Pipeline":
-        """Returns the same stages, with the same state, at another commit."""
+        """Returns the same stages at a new commit, which is to be stored with their `state`."""
         pipeline = self._copy()
-        for stage in pipeline.stages:
+        for index, stage in reversed(list(enumerate(pipeline.stages))):
             stage.context = context
+            if type(stage).follow is not Stage.follow:
+                tensors = _outgoing(context.commit.model, pipeline.stages[index + 1 :])
+                stage.state = as_model(stage.follow(tensors))
         return pipeline
 
     @property
@@ -110,9 +113,7 @@ class Pipeline:
     @cached_property
     def package(self) -> Published:
         """What clients download to train on."""
-        tensors: Model = self.stages[0].context.commit.model
-        for stage in reversed(self.stages):
-            tensors = stage.outgoing(tensors)
+        tensors = _outgoing(self.stages[0].context.commit.model, self.stages)
         return tensors if isinstance(tensors, Published) else Published(as_model(tensors))
 
     @cached_property
@@ -138,3 +139,10 @@ class Pipeline:
 
     def _copy(self) -> "Pipeline":
         return Pipeline([replace(step, stage=copy(step.stage)) for step in self.steps])
+
+
+def _outgoing(tensors: Model, stages: Sequence[Stage]) -> Model:
+    """Returns what these stages make of a model on its way to the clients."""
+    for stage in reversed(stages):
+        tensors = stage.outgoing(tensors)
+    return tensors

@@ -67,6 +67,13 @@ class Stage(Algorithm):
         """Returns its state for a new commit, given the accumulator that it made for that attempt."""
         return self.state
 
+    def follow(self, tensors: Model) -> Model:
+        """Returns its state for a new commit, given the `tensors` that `outgoing` will get for that commit.
+
+        It is called after `next_state`, and for the first model too. `context` is the new commit's by then.
+        """
+        return self.state
+
     def report(self) -> Mapping[str, float | None]:
         """Returns figures about its state, for the commit's record and the job's status."""
         return {}

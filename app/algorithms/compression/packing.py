@@ -1,61 +1,132 @@
-"""The format that both halves share."""
+"""The format of an upload, which both halves share."""
 
-import math
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
+from pydantic import BaseModel, Field
 
 from ...errors import TensorError
 from ...tensors.model import Array, Model, Shapes
+from ...tensors.space import PIECE, Space, pieces
 from ...tensors.spec import TensorSpec
+from .codes import MAX_SCALE, Codes
+from .largest import largest, largest_in_blocks, share_of
+from .places import count_places, decode_places, encode_places, gaps_spec
 
-BLOCK = 256
 PREFIX = "compression:"
 
-
-def quantise(values: Array) -> dict[str, Array]:
-    """Returns `codes` of eight bits a value, and `scales`, one for each block of 256."""
-    blocks = np.zeros((math.ceil(values.size / BLOCK), BLOCK), np.float32)
-    blocks.reshape(-1)[: values.size] = values.ravel()
-    scales = np.abs(blocks).max(axis=1, keepdims=True, initial=0) / 127
-    codes = np.rint(blocks / np.where(scales, scales, 1)).clip(-127, 127).astype(np.int8)
-    return {"codes": codes.reshape(-1)[: values.size].reshape(values.shape), "scales": scales[:, 0]}
+Bits = Literal[1, 2, 4, 8]
 
 
-def dequantise(codes: Array, scales: Array) -> Array:
-    return np.asarray(codes * np.repeat(scales, BLOCK)[: codes.size].reshape(codes.shape))
+@dataclass(frozen=True)
+class Change:
+    """Stands for a vector, of which a slice is decoded only when it is asked for."""
+
+    codes: Codes
+    places: Array | None
+    """Where its values lie, if it is sparse."""
+    window: range
+    """The part of the whole change that it stands for."""
+
+    def part(self, span: slice) -> "Change":
+        return replace(self, window=self.window[span])
+
+    def __getitem__(self, span: slice) -> Array:
+        window = self.window[span]
+        ends = window.start, window.start + len(window)
+        if self.places is None:
+            return self.codes.read(slice(*ends))
+        within = slice(*self.places.searchsorted(ends).tolist())
+        values = np.zeros(len(window), np.float32)
+        values[self.places[within] - window.start] = self.codes.read(within)
+        return values
 
 
-def pack(change: Array, kept: int | None) -> dict[str, Array]:
-    """Returns the parts of an upload: all of a change, or else its `kept` largest values and their places."""
-    if kept is None:
-        return quantise(change)
-    places = _places_of_largest(change, kept) if kept else np.empty(0, np.intp)
-    return quantise(change[places]) | {"places": places.astype(np.min_scalar_type(len(change)))}
+class Packing(BaseModel, frozen=True):
+    """How a change is packed. These are the terms that clients are told."""
+
+    bits: Bits = 8
+    kept: int | None = Field(None, ge=1)
+    """How many values of each block are sent, at most. With None, all are."""
+    block: int | None = Field(None, ge=1, le=PIECE)
+    """With None, the whole change is one block."""
+
+    def pack(self, change: Array, space: Space) -> dict[str, Array]:
+        """Returns the parts of an upload, and takes what they stand for out of the float32 `change`.
+
+        Raises a `TensorError` if a value is not finite, or too large.
+        """
+        places = self._choose(change, space)
+        count = len(change if places is None else places)
+        parts = {spec.name: space.empty(spec.shape, spec.dtype) for spec in Codes.specs(count, self.bits)}
+        codes = Codes(parts["codes"], parts["scales"], self.bits)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for span in pieces(count):
+                where = span if places is None else places[span]
+                codes.write(span.start, change[where])
+                change[where] -= codes.read(span)
+        if not _are_scales(parts["scales"]):
+            raise TensorError("a parameter's change is not finite, or too large to be compressed")
+        return parts if places is None else parts | encode_places(places, len(change), space)
+
+    def unpack(self, parts: Model, size: int, space: Space) -> Change:
+        """Returns the change of `size` values that the parts stand for.
+
+        It checks them whole, and raises a `TensorError` if they don't fit. Reading the change can't fail.
+        """
+        count = size if self.kept is None else self._count(parts, size)
+        specs = Codes.specs(count, self.bits)
+        if self.kept is not None:
+            specs += [gaps_spec(count, size), TensorSpec("uint8", parts["marks"].shape, "marks")]
+        try:
+            codes, scales, *coded_places = Shapes(specs).arrays(parts)
+        except TensorError as error:
+            raise _misfit(str(error)) from None
+        if not _are_scales(scales):
+            raise TensorError(f"tensor 'scales' holds a value that is not from 0 to {MAX_SCALE:g}")
+        places = None
+        if coded_places:
+            gaps, marks = coded_places
+            places = decode_places(gaps, marks, count, size, space)
+        return Change(Codes(codes, scales, self.bits), places, range(size))
+
+    def _most(self, size: int) -> int:
+        """Returns how many values an upload may hold."""
+        kept = self.kept or size
+        return min(size, share_of(size, kept, self.block) if self.block else kept)
+
+    def _choose(self, change: Array, space: Space) -> Array | None:
+        """Returns the places of the values to send, or None for all."""
+        if self.kept is None:
+            return None
+        places = space.empty(self._most(len(change)), np.int64)
+        chosen = (
+            largest_in_blocks(change, self.kept, self.block) if self.block else largest(change, self.kept)
+        )
+        count = 0
+        for piece in chosen:
+            places[count : count + len(piece)] = piece
+            count += len(piece)
+        return places[:count]
+
+    def _count(self, parts: Model, size: int) -> int:
+        """Returns how many values a sparse upload holds."""
+        marks = parts.get("marks")
+        if marks is None or marks.dtype != np.uint8 or marks.ndim != 1:
+            raise _misfit("tensor 'marks' should be a vector of uint8")
+        count = count_places(marks)
+        if count > self._most(size):
+            raise TensorError(f"tensor 'marks' holds {count:,} places, and {self._most(size):,} are allowed")
+        return count
 
 
-def unpack(parts: Model, size: int, kept: int | None) -> Array:
-    """Returns the change of `size` values that the parts stand for. Raises a `TensorError` if they misfit."""
-    count = size if kept is None else kept
-    specs = [
-        TensorSpec("int8", (count,), "codes"),
-        TensorSpec("float32", (math.ceil(count / BLOCK),), "scales"),
-    ]
-    if kept is not None:
-        specs.append(TensorSpec(np.min_scalar_type(size).name, (count,), "places"))
-    codes, scales, *places = Shapes(specs).arrays(parts)
-    if places and places[0].max(initial=0) >= max(size, 1):
-        raise TensorError("tensor 'places' points past the model")
-    change = np.zeros(size)
-    with np.errstate(invalid="ignore", over="ignore"):
-        change[places[0] if places else ...] = dequantise(codes, scales)
-    return change
+def _are_scales(scales: Array) -> bool:
+    return bool(scales.min(initial=0) >= 0 and scales.max(initial=0) <= MAX_SCALE)
 
 
-def _places_of_largest(change: Array, count: int) -> Array:
-    """It sorts, since `argpartition` crawls where many values are equal, as when most are zero."""
-    sizes = np.nan_to_num(np.abs(change).astype(np.float32), nan=np.inf)
-    least = np.sort(sizes)[-count]
-    chosen = sizes > least
-    ties = np.flatnonzero(sizes == least)
-    chosen[ties[: count - np.count_nonzero(chosen)]] = True
-    return np.flatnonzero(chosen)
+def _misfit(reason: str) -> TensorError:
+    return TensorError(
+        f"the update is not compressed as the job's terms say: {reason.rstrip('. ')}. "
+        "Upgrade the client if its Kernelyard is older than the server's"
+    )

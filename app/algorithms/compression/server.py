@@ -1,12 +1,17 @@
 import math
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from ....config.options import Options as BaseOptions
 from ...errors import TensorError
 from ...rounds.stage import Stage, Terms
-from ...tensors.model import Model, name_of
-from .packing import BLOCK, PREFIX, quantise, unpack
+from ...tensors.changes import Moved
+from ...tensors.model import Model, specs_of
+from ...tensors.space import PIECE
+from .codes import GROUP
+from .download import coded_specs, follow, quantise
+from .packing import PREFIX, Bits, Packing
 
 
 class Int8(Stage):
@@ -25,22 +30,25 @@ class Int8(Stage):
         "gradients": "it sends changes to a model, and not gradients",
         "packed": "what is packed already is no longer a model",
     }
+    bits: ClassVar[Bits] = 8
 
-    def kept(self, size: int) -> int | None:
-        """Returns how many of so many changes are sent, or None for all."""
-        return None
+    def packing(self, size: int) -> Packing:
+        """Returns how a change of so many values is packed."""
+        return Packing(bits=self.bits)
+
+    def open(self, stored: Model) -> Model:
+        """Drops what another kind has stored under the same name, which would grow stale."""
+        return {}
 
     def terms(self) -> Terms:
-        return {"kept": self.kept(self.context.parameters().size)}
+        return self.packing(self.context.parameters().size).model_dump()
 
     def outgoing(self, tensors: Model) -> Model:
-        packed = dict(tensors)
-        for name in self.context.parameters().spans if self.options.download else ():
-            if tensors[name].size >= BLOCK:  # a smaller one would grow
-                parts = quantise(packed.pop(name))
-                packed[f"{PREFIX}{name_of(tensors[name].dtype)}:{name}"] = parts["codes"]
-                packed[f"{PREFIX}scales:{name}"] = parts["scales"]
-        return packed
+        names = self._quantised()
+        coded = self._coded(tensors, names)
+        whole = tensors.keys() - names
+        packed = {PREFIX + key: array for key, array in coded.items()}
+        return {name: tensors[name] for name in tensors if name in whole} | packed
 
     def incoming(self, tensors: Model, base: Model) -> Model:
         parameters = self.context.parameters(base)
@@ -48,7 +56,25 @@ class Int8(Stage):
         whole = {name: tensors[name] for name in tensors if not name.startswith(PREFIX)}
         for name in whole.keys() & parameters.spans.keys():
             raise TensorError(f"tensor {name!r} should be compressed, as the assignment's terms say")
-        return parameters.moved(unpack(parts, parameters.size, self.kept(parameters.size)), whole)
+        change = self.packing(parameters.size).unpack(parts, parameters.size, self.context.space)
+        if parameters.size <= PIECE:  # quicker at once than a tensor at a time
+            return parameters.moved(change[:], whole)
+        changes: dict[str, Any] = {name: change.part(span) for name, span in parameters.spans.items()}
+        return Moved(base, changes, whole, parameters.space)
+
+    def _quantised(self) -> list[str]:
+        """Names the tensors that are downloaded as codes. Small ones would grow."""
+        spans = self.context.parameters().spans if self.options.download else {}
+        return [name for name, span in spans.items() if span.stop - span.start >= GROUP]
+
+    def _coded(self, tensors: Model, names: list[str]) -> Model:
+        return quantise(tensors, names, self.context.space)
+
+
+class Int4(Int8):
+    """Uploads in four bits a value. Downloads keep eight, since training needs finer weights than changes."""
+
+    bits = 4
 
 
 class TopK(Int8):
@@ -57,8 +83,32 @@ class TopK(Int8):
     class Options(Int8.Options):
         fraction: float = Field(0.1, gt=0, le=0.5)
         """Of the parameters."""
+        block: int | None = Field(None, ge=2, le=PIECE)
+        """The largest are chosen within each block of so many values. By default, within the whole model."""
+        bits: Bits = 8
+        """For each value that is sent."""
+        download_fraction: float = Field(1.0, gt=0, le=1)
+        """The share of the quantised download that may change at a commit. The rest catches up later."""
 
     options: Options
 
-    def kept(self, size: int) -> int:
-        return math.ceil(self.options.fraction * size)
+    def packing(self, size: int) -> Packing:
+        options = self.options
+        kept = max(1, math.ceil(options.fraction * (options.block or size)))
+        return Packing(bits=options.bits, kept=kept, block=options.block)
+
+    def open(self, stored: Model) -> Model:
+        """Its state is the codes and scales that clients download."""
+        return stored
+
+    def follow(self, tensors: Model) -> Model:
+        names = self._quantised()
+        shown = self.state if self._state_fits(tensors, names) else {}
+        return follow(shown, tensors, names, self.options.download_fraction, self.context.space)
+
+    def _coded(self, tensors: Model, names: list[str]) -> Model:
+        """The state doesn't fit if the last commit was made under other settings."""
+        return self.state if self._state_fits(tensors, names) else self.follow(tensors)
+
+    def _state_fits(self, tensors: Model, names: list[str]) -> bool:
+        return set(specs_of(self.state)) == set(coded_specs(tensors, names))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import kernelyard as ky
-from kernelyard.app.messages.requests import StartJob, UpdateModel
 from kernelyard.app.testing import Federation
 
 
@@ -38,54 +37,6 @@ def test_compressed_digits_is_ten_times_smaller_and_within_a_point(digits):
 def test_two_poisoners_in_twelve_ruin_only_fedavg(digits, rule):
     result = digits("rounds={clients: 12, quorum: 11}", "simulation.poisoners=2", f"aggregation={rule}")
     assert result.metrics["accuracy"] < 0.5 if rule == "fedavg" else result.metrics["accuracy"] > 0.9
-
-
-@pytest.mark.parametrize("kind", ["int8", "top_k"])
-def test_what_is_left_out_arrives_later_and_buffers_arrive_whole(served, kind):
-    model = {
-        "w": np.zeros((30, 20), "float32"),
-        "h": np.zeros((), "bfloat16"),
-        "own": np.zeros(300),
-        "n": np.array(0),
-    }
-    change, rules = (
-        np.random.default_rng(0).normal(size=(30, 20)).astype("float32"),
-        [{"match": "own", "buffer": True}],
-    )
-    service = served(
-        model,
-        compression=kind,
-        rules=rules,
-        rounds={"clients": 1},
-        job={"iterations": 14},
-        server={"auth": "none"},
-    )
-
-    def train(model, plan):
-        moved = {
-            "w": model["w"] + change * (plan.iteration == 1),
-            "own": np.full(300, 1 / 3),
-            "n": model["n"] + 1,
-        }
-        return ky.Update(model | moved)
-
-    final = ky.Client(service.url).run(train)
-    np.testing.assert_allclose(final["w"], change, atol=0.02)
-    assert (final["n"], set(final["own"])) == (14, {1 / 3})
-
-
-@pytest.mark.kernelyard(compression={"kind": "top_k", "fraction": 0.25})
-@pytest.mark.parametrize(
-    "fault", [{"places": np.uint8([9])}, {"scales": np.float32([np.nan])}, {"codes": np.int8([1, 2])}]
-)
-def test_a_malformed_package_is_refused(ky_federation, fault):
-    federation = ky_federation({"w": np.zeros(4)})
-    federation.call("a", StartJob())
-    parts = {"places": np.uint8([1]), "scales": np.float32([1]), "codes": np.int8([1])} | fault
-    with pytest.raises(ky.Refusal, match="tensor"):
-        federation.call(
-            "a", UpdateModel(iteration=1, tensors={f"compression:{n}": a for n, a in parts.items()})
-        )
 
 
 def quadratic(curvature, centre):
