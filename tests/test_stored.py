@@ -28,6 +28,18 @@ def test_a_stored_job_goes_on_as_if_it_had_never_stopped(stored, tmp_path):
     assert resumed.metrics == pytest.approx(fresh.metrics, rel=1e-4)
 
 
+def test_a_job_with_checksums_opens_whole_and_goes_on(root, tmp_path, caplog):
+    """Two commits of digits under Adam and SCAFFOLD, with a best commit, clients' memories and a token."""
+    job = shutil.copytree(root / "tests" / "stored" / "checksums-1", tmp_path / "job") / "job.yaml"
+    container = ky.build_container(ky.load_settings(job, set=["job.iterations=4"]))
+    assert container.state_store().latest().manifest.format == 2
+    assert [holder.client for holder in container.tokens().holders()] == ["a"]
+    resumed, fresh = container.simulation().run(), container.simulation().run(state_dir=tmp_path / "fresh")
+    assert (resumed.resumed_from, resumed.best.iteration) == (2, fresh.best.iteration)
+    assert resumed.metrics == pytest.approx(fresh.metrics, rel=1e-4)
+    assert "damaged" not in caplog.text
+
+
 def test_a_stored_table_has_its_rows_state_and_receipts(stored):
     with pytest.raises(ky.KernelyardError, match="made with dim"):
         ky.build_container(ky.load_settings(stored, set=["tables.items.dim=5"])).embedding_table(

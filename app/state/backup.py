@@ -77,8 +77,10 @@ def _put(source: StateStore, target: StateStore, name: str, data: memoryview) ->
     original = source.document_path(name)
     copy = target.document_path(name)
     if original and copy:
-        with as_state_error(f"set the mode of {copy}"):
+        with as_state_error(f"write {copy}"):
             try:
+                if name.endswith(".json"):  # it may be a user's own file, which should gain no checksum
+                    shutil.copyfile(original, copy)
                 shutil.copymode(original, copy)
             except FileNotFoundError:  # the job has removed it since
                 copy.chmod(0o600)

@@ -74,15 +74,8 @@ class FolderStore(StateStore):
 
     def latest(self) -> Snapshot | None:
         while iterations := self.iterations():
-            try:
-                if snapshot := self.snapshot(iterations[-1]):
-                    return snapshot
-            except DamageError as error:
-                outcome = f"resume from iteration {iterations[-2]}" if iterations[1:] else "start afresh"
-                place = self._place_of(iterations[-1])
-                raise DamageError(
-                    f"{error}. Restore it from a backup, or move {place} away to {outcome}"
-                ) from None
+            if snapshot := self.snapshot(iterations[-1]):
+                return snapshot
         return None
 
     def iterations(self) -> list[int]:
@@ -95,10 +88,13 @@ class FolderStore(StateStore):
         with as_state_error(f"read iteration {iteration} from {self}"):
             try:
                 return read_commit(place, with_state)
-            except DamageError:
-                if place.exists():
-                    raise
-        return None
+            except DamageError as error:
+                if not place.exists():
+                    return None
+                others = [other for other in self.iterations() if other != iteration]
+                outcome = f"resume from iteration {others[-1]}" if others else "start afresh"
+                advice = f"Restore it from a backup, or move {place} away to {outcome}"
+                raise DamageError(f"{error}. {advice}") from None
 
     def model_path(self, iteration: int) -> Path:
         return self._place_of(iteration) / MODEL

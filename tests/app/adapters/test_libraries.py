@@ -213,6 +213,30 @@ def test_sites_train_a_checkpoint_that_a_server_with_no_task_holds(job, make, li
     assert_same(loaded, add(start, 2))
 
 
+@pytest.mark.parametrize("make", [vit, lora])
+def test_a_site_joins_a_server_that_has_fitted_the_checkpoint(job, make, listen):
+    (start := add(make(), 0.5)).save_pretrained("start")
+    job(make, "start", only_trainable=make is lora, rounds={"clients": 1})
+    with ky.build_container(ky.load_settings("job.yaml")).service() as service:
+        url = listen(service, lifespan="off")
+        kernelyard("join", url, "job.yaml", "--token", service.tokens.issue("a"))
+    kernelyard("export", "job.yaml", "out.safetensors")
+    (loaded := make()).load_state_dict(safetensors.load_file("out.safetensors"), strict=True)
+    assert_same(loaded, add(start, 2))
+
+
+def test_a_leftover_has_a_gradient_of_zero():
+    module = torch.nn.Linear(1, 1, bias=False)
+    module.register_buffer("mask", torch.ones(1), persistent=False)
+    train = ky.TorchModel(module).trainer(lambda module, plan: module(torch.full([1], 3.0)).backward() or 1)
+    model = {"module.weight": torch.ones(1, 1).numpy(), "module.mask": torch.ones(1).numpy()}
+    update = train(model, ky.Plan(gradients=True))
+    assert {name: array.item() for name, array in update.model.items()} == {
+        "module.weight": 3,
+        "module.mask": 0,
+    }
+
+
 def untied():
     return gpt(tie_word_embeddings=False)
 
