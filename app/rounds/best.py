@@ -9,9 +9,8 @@ from ...config.settings import BestSettings
 from ..errors import StateError, TensorError, suggest
 from ..state.store import StateStore
 from ..tensors.encoded import FOR_PYTORCH, encode
-from ..tensors.files import metadata_of
 from ..tensors.model import Model
-from ..tensors.wire import decode
+from ..tensors.wire import decode, metadata_in
 from .evaluations import Scores, Source
 
 logger = logging.getLogger("kernelyard")
@@ -38,7 +37,7 @@ def read_best(store: StateStore) -> tuple[Best, Model] | None:
     if data is None:
         return None
     try:
-        return Best.model_validate_json(metadata_of(data)[_KEY]), decode(data)
+        return Best.model_validate_json(metadata_in(data)[_KEY]), decode(data)
     except (KeyError, TensorError, ValueError):
         raise store.damaged(BEST, "it doesn't say which commit it holds") from None
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
 from ..errors import TensorError
@@ -14,8 +13,6 @@ from .encoded import FOR_PYTORCH, encode
 from .model import Array, Model
 from .spec import TensorSpec
 from .wire import DTYPES, decode
-
-_MAX_HEADER = 100_000_000
 
 
 def read_specs(path: Path) -> list[TensorSpec]:
@@ -35,17 +32,6 @@ def read_model(path: Path) -> dict[str, Array]:
 def write_model(path: Path, model: Model) -> None:
     """Writes a file that transformers accepts, a piece at a time."""
     write_file(path, encode(model, FOR_PYTORCH))
-
-
-def metadata_of(data: memoryview) -> dict[str, str]:
-    """Returns the metadata of a whole file. Raises a `TensorError` if its header is malformed."""
-    try:
-        header = from_json(bytes(data[8 : 8 + min(int.from_bytes(data[:8], "little"), _MAX_HEADER)]))
-        return {
-            key: text for key, text in (header.get("__metadata__") or {}).items() if isinstance(text, str)
-        }
-    except (AttributeError, ValueError):
-        raise TensorError("this is not a safetensors file, as its header is malformed") from None
 
 
 def _specs(file: Any, path: Path) -> list[TensorSpec]:

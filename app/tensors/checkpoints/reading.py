@@ -6,7 +6,7 @@ import numpy as np
 
 from ...errors import TensorError
 from ...files import mapped
-from ..files import metadata_of
+from ..files import opened
 from ..model import Array, as_model, read_only
 from ..space import Space
 from ..wire import decode
@@ -43,8 +43,12 @@ def read_checkpoint(path: Path, scratch: Path | None = None) -> dict[str, Array]
 
 def dropped_names(path: Path) -> dict[str, str]:
     """Maps each name that safetensors' `save_model` left out of a checkpoint to the name that it kept."""
-    files = [shard for shard in shards_of(path) if shard.suffix == SAFETENSORS]
-    return {name: kept for file in files for name, kept in metadata_of(mapped(file)).items()}
+    names: dict[str, str] = {}
+    for shard in shards_of(path):
+        if shard.suffix == SAFETENSORS:
+            with opened(shard) as file:
+                names |= file.metadata() or {}
+    return names
 
 
 def _read_file(path: Path, space: Space) -> dict[str, Array]:

@@ -230,7 +230,9 @@ def test_a_leftover_has_a_gradient_of_zero():
     module.register_buffer("mask", torch.ones(1), persistent=False)
     train = ky.TorchModel(module).trainer(lambda module, plan: module(torch.full([1], 3.0)).backward() or 1)
     model = {"module.weight": torch.ones(1, 1).numpy(), "module.mask": torch.ones(1).numpy()}
-    update = train(model, ky.Plan(gradients=True))
+    plan = ky.Plan()
+    plan.gradients = True
+    update = train(model, plan)
     assert {name: array.item() for name, array in update.model.items()} == {
         "module.weight": 3,
         "module.mask": 0,
