@@ -17,8 +17,10 @@ from .uploads import MAX_UPLOADS, Upload, new_id, too_many
 SMALL = 1 << 18
 """A server's own buffer for a connection holds this much, so rationing such a body would save nothing."""
 
-_BATCH = 1 << 20  # bytes are handed to a thread so many at a time, since each handover costs a fixed time
+_IN_MEMORY = 1 << 20
+_BATCH = 1 << 21  # bytes are handed to a thread so many at a time, since each handover costs a fixed time
 _MAX_BATCHING = 16  # with more uploads than this under way, their batches shrink
+_MAX_PIECES = 512  # in a batch; a slow link delivers tiny ones
 _MAY_PASS = ("late", "unselected", "unavailable", "busy")
 
 Reach = Callable[[int], None]
@@ -56,7 +58,7 @@ class Bodies:
     async def whole(self, request: Request, client: str, size: int, reach: Reach) -> AsyncIterator[Received]:
         """Gives the tensors of a request whose body has at most `size` bytes."""
         with self._counted(client):
-            if size <= max(SMALL, self._batch_size()):
+            if size <= max(SMALL, min(_IN_MEMORY, self._batch_size())):
                 pieces = [piece async for piece in self._pieces(request, size, reach)]
                 tensors = Received(b"".join(pieces))
                 pieces.clear()
@@ -67,7 +69,7 @@ class Bodies:
             is_logged = False
             try:
                 await self._stream(request, size, reach, lambda _, batch: self._staging.append(name, batch))
-                tensors = await run(self._staged, name)
+                tensors = await run(lambda: Received(self._staging.read(name), name))
                 yield tensors
                 is_logged = tensors.is_logged
             finally:
@@ -90,21 +92,20 @@ class Bodies:
     async def uploaded(self, client: str, id: str, kernel: str) -> AsyncIterator[Received]:
         """Gives the tensors that came in pieces. They stay if the block fails through no fault of theirs."""
         upload = self._uploads.take(client, id, kernel)
+        tensors = None
+        may_pass = False
         try:
-            tensors = await self._engine.run(self._staged, id)
-            if tensors.checksum != upload.note.checksum:
-                raise Refusal("damaged", "the upload doesn't have the checksum that was announced", 0)
+            tensors = await self._engine.run(upload.verified)
             yield tensors
         except BaseException as error:
-            if isinstance(error, Refusal) and error.code not in _MAY_PASS:
-                await self._engine.run(upload.delete, False)
-            else:
-                self._uploads.put_back(upload)
+            may_pass = not isinstance(error, Refusal) or error.code in _MAY_PASS
             raise
-        await self._engine.run(upload.delete, tensors.is_logged)
-
-    def _staged(self, name: str) -> Received:
-        return Received(self._staging.read(name), name)
+        finally:
+            is_logged = tensors is not None and tensors.is_logged
+            if may_pass and not is_logged:
+                self._uploads.put_back(upload)
+            else:
+                await self._engine.run(upload.delete, is_logged)
 
     def _batch_size(self) -> int:
         return _BATCH * _MAX_BATCHING // max(_MAX_BATCHING, len(self._uploading))
@@ -132,7 +133,7 @@ class Bodies:
             async for piece in self._pieces(request, limit, reach):
                 batch.append(piece)
                 held += len(piece)
-                if held >= self._batch_size():
+                if held >= self._batch_size() or len(batch) >= _MAX_PIECES:
                     full, batch = batch, []
                     await self._engine.run(write, written, full)
                     full.clear()

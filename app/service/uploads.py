@@ -8,8 +8,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from ..errors import Refusal
+from ..errors import Refusal, StateError
 from ..state.staging import Staging
+from .received import Received
 from .transfers import Progress
 
 MAX_UPLOADS = 4
@@ -68,12 +69,22 @@ class Upload:
                 pieces = [b"".join(pieces)[self.offset - start :]]
             try:
                 self._staging.append(self.id, pieces)
-            finally:
+            except StateError:
                 self.offset = self._staging.size(self.id)
+                raise
+            self.offset += sum(map(len, pieces))
 
     def check_start(self, start: int) -> None:
         if start > self.offset:
             raise Refusal("offset", f"the server has {self.offset:,} bytes of this upload, not {start:,}", 0)
+
+    def verified(self) -> Received:
+        """Returns the file, or raises a `Refusal` unless it is the one that was announced."""
+        if self._staging.size(self.id) == self.note.size:
+            tensors = Received(self._staging.read(self.id), self.id)
+            if tensors.checksum == self.note.checksum:
+                return tensors
+        raise Refusal("damaged", "the upload doesn't have the checksum that was announced", 0)
 
     def delete(self, keeping_bytes: bool) -> None:
         self.progress.end()
@@ -124,9 +135,7 @@ class Uploads:
             if upload is None:
                 if sum(old.note.kernel == note.kernel for old in own.values()) >= MAX_UPLOADS:
                     raise too_many(note.client)
-                id = new_id()
-                self._staging.append(id + _NOTE, [note.model_dump_json().encode()])
-                upload = self._add(id, note)
+                upload = self._add(self._store(note), note)
             elif not self._is_stalled(upload):
                 return upload
             upload.last_moved = time.monotonic()
@@ -188,6 +197,16 @@ class Uploads:
         del own[upload.id]
         if not own:
             del self._by_client[upload.note.client]
+
+    def _store(self, note: Note) -> str:
+        """Returns the id of the new upload."""
+        id = new_id()
+        try:
+            self._staging.append(id + _NOTE, [note.model_dump_json().encode()])
+        except StateError:
+            self._staging.delete(id + _NOTE)
+            raise
+        return id
 
     def _stored_note(self, name: str) -> Note | None:
         try:

@@ -3,11 +3,13 @@
 import os
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from ..files import as_state_error, mapped
+
+_MAX_AT_ONCE = 1024  # IOV_MAX
 
 
 class Staging(ABC):
@@ -25,7 +27,7 @@ class Staging(ABC):
         """Makes it ready for the length of a block."""
 
     @abstractmethod
-    def append(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+    def append(self, name: str, pieces: Sequence[bytes | memoryview]) -> None:
         """Adds to a file, which is made if it is new. If that fails, the first bytes may have been added."""
 
     @abstractmethod
@@ -69,9 +71,17 @@ class FolderStaging(Staging):
                 self._folder.mkdir(mode=0o700, exist_ok=True)
             yield
 
-    def append(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
-        with as_state_error(f"keep an upload in {self._folder}"), (self._folder / name).open("ab") as file:
-            file.writelines(pieces)
+    def append(self, name: str, pieces: Sequence[bytes | memoryview]) -> None:
+        """Every update passes through here, so this makes as few system calls as it can."""
+        with as_state_error(f"keep an upload in {self._folder}"):
+            descriptor = os.open(f"{self._folder}/{name}", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            try:
+                written = os.writev(descriptor, pieces[:_MAX_AT_ONCE])
+                if written < sum(map(len, pieces)):
+                    with open(descriptor, "ab", closefd=False) as file:
+                        file.write(b"".join(pieces)[written:])
+            finally:
+                os.close(descriptor)
 
     def size(self, name: str) -> int:
         with as_state_error(f"read an upload in {self._folder}"):
