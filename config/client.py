@@ -21,7 +21,7 @@ class ClientSettings(Document):
     """Its name. This is needed only where there is no token to say it."""
     token: SecretStr | None = None
     patience: Patience = 600.0
-    """How long to keep trying a server that is away, or a transfer that is cut."""
+    """How long to keep trying a server that is away, or a transfer that gets no further."""
     ca: Path | None = None
     """The authorities that an `https` server is verified against. By default, the system's."""
     cert: Path | None = None
@@ -35,7 +35,7 @@ class ClientSettings(Document):
     peers: Path | None = None
     """A folder with every client's public key, as `<id>.pem`."""
     state_dir: Path | None = None
-    """Keeps what it remembers, and its finished update, across a restart."""
+    """Keeps what it remembers, its finished update and an unfinished download across a restart."""
     plugins: OneOrMore[str] = Field(default_factory=list)
     """Functions that register client halves, as `package.module:function`."""
 

@@ -20,11 +20,11 @@ File = str | os.PathLike[str] | None
 class Client:
     """Takes part in a served job. Override the providers of its `container` to change how.
 
-    A server that is away, or a transfer that is cut, is tried again for up to `patience` seconds. An `https`
-    server is verified against `ca`, or else the system's authorities. `cert` and `key` are the client's own
-    certificate. With a `protocol`, it takes part under no other. `identity` is its Ed25519 key for protocol
-    secure, and `peers` a folder of public keys. A `state_dir` keeps what it remembers across a restart.
-    `plugins` register client halves, besides those that are installed.
+    A transfer that is cut goes on from there. It gives up once it has got no further for `patience` seconds.
+    An `https` server is verified against `ca`, or else the system's authorities. `cert` and `key` are the
+    client's own certificate. With a `protocol`, it takes part under no other. `identity` is its Ed25519 key
+    for protocol secure, and `peers` a folder of public keys. A `state_dir` keeps what it remembers, and its
+    transfers, across a restart. `plugins` register client halves, besides those that are installed.
     """
 
     container: "ClientContainer"

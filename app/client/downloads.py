@@ -94,11 +94,6 @@ class Downloader:
         self._parts: dict[str, _Part | None] = {}
         self._measured = measured
 
-    def held(self, kernel: str) -> int:
-        """Returns how many bytes it has of a kernel's unfinished file."""
-        part = self._part(kernel)
-        return part.filled if part else 0
-
     def headers(self, kernel: str) -> dict[str, str]:
         """Returns the headers that ask for the rest of a kernel's file, if that is still the same."""
         part = self._part(kernel)

@@ -101,19 +101,14 @@ class HttpTransport(Transport):
         following = _FOLLOWING.get(type(request), []) if self._reads_ahead else []
         kinds = [type(request), *(kind for kind in following if kind is not GetModel or self._model_is_small)]
         message = request.model_dump(mode="json")
-        has_file = vars(request).get("tensors") is not None
-        while True:
-            held = self._downloader.held(request.kernel)
-            try:
-                if has_file:
-                    return self._upload(kinds, message, encode(self._differences.outgoing(request)))
-                return self._post(kinds, {"Content-Type": JSON}, json.dumps(message).encode())
-            except OSError:
-                if self._downloader.held(request.kernel) <= held:
-                    raise
-            except Refusal as refusal:
-                if not (type(request) is UpdateModel and self._differences.should_send_whole(refusal)):
-                    raise
+        if vars(request).get("tensors") is None:
+            return self._post(kinds, {"Content-Type": JSON}, json.dumps(message).encode())
+        try:
+            return self._upload(kinds, message, encode(self._differences.outgoing(request)))
+        except Refusal as refusal:
+            if not (type(request) is UpdateModel and self._differences.should_send_whole(refusal)):
+                raise
+        return self._upload(kinds, message, encode(self._differences.outgoing(request)))
 
     def _upload(self, kinds: list[type[Request]], message: dict[str, Any], file: Encoded) -> list[Reply]:
         """Sends a small file as the request's body. Any other goes ahead of the request, in pieces."""

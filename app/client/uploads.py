@@ -11,6 +11,7 @@ from ..tensors.encoded import Encoded
 from .connection import Connection
 from .pace import Pace
 from .progress import Bar, Measured
+from .transport import TryLater
 
 _SETTLING = 0.05  # seconds for the server to store the last bytes of a piece that was cut
 
@@ -25,7 +26,7 @@ class Uploader:
         self._measured = measured
 
     def send(self, kernel: str, message: dict[str, Any], file: Encoded) -> str:
-        """Returns the id of the complete upload. It raises an `OSError` only if a try has got nowhere."""
+        """Returns the id of the complete upload. After a cut it goes on, unless that try got nowhere."""
         new = json.dumps({"kernel": kernel, "message": message, "size": file.size, "checksum": file.checksum})
         place = self._announce(new)
         with Bar("sending", file.size) as bar:
@@ -33,7 +34,9 @@ class Uploader:
                 start = place.offset
                 try:
                     self._send_rest(file, place, bar)
-                except OSError:
+                except TryLater:
+                    raise
+                except OSError:  # going on here saves working out the checksum again
                     time.sleep(_SETTLING)
                     place = self._announce(new)
                     if place.offset <= start:

@@ -73,6 +73,7 @@ def test_a_model_gets_through_nginx_which_refuses_few_pieces(served, size, direc
 
 
 @needs_nginx
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plan",
     [{"text": "x" * 6000}, {"text": "学习率" * 100}, {"text": "学" * 200}],
@@ -159,6 +160,7 @@ def dying(client, link, has_carried_enough):
     return client
 
 
+@pytest.mark.slow
 def test_a_restarted_client_goes_on_with_its_download_and_its_upload(served, tmp_path):
     size, trained = 4 * MIB, []
     service = served(noise(size), **ONE)

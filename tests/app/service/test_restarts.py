@@ -1,5 +1,6 @@
 """What a server that starts again makes of the uploads that it had."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,7 +9,7 @@ import httpx
 import links
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import save, save_file
 
 import kernelyard as ky
 from kernelyard.app.tensors.difference import difference
@@ -42,7 +43,7 @@ def report(service, name, value, size, **message):
     return caller.upload(w(value, size), **message).status_code
 
 
-@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("size", [SMALL, pytest.param(LARGE, marks=pytest.mark.slow)])
 def test_accepted_updates_count_once_after_any_number_of_restarts(restart, size, until):
     service = restart(size)
     assert report(service, "c", np.nan, size) == 422
@@ -68,6 +69,7 @@ def test_an_iteration_that_had_all_its_updates_commits_with_no_client_there(rest
     assert service.model["w"][0] == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 @pytest.mark.parametrize("change", ["revoked", "plan", "flipped", "cut", "weight"])
 def test_an_update_that_no_longer_holds_is_dropped_and_asked_for_again(restart, size, change, caplog):
@@ -97,6 +99,19 @@ def test_the_updates_of_a_failed_attempt_are_not_replayed(restart, until):
     report(service, "a", 1, SMALL, weight=0)
     until(lambda: service.status()["failures"])
     assert restart(SMALL).status()["reported"] == 0
+
+
+def test_what_an_earlier_release_staged_is_taken_up(restart, root, tmp_path):
+    """The folder has a's small update in the log, b's in a file, and the first 50 bytes of c's."""
+    shutil.copytree(root / "tests" / "stored" / "staged-1", tmp_path / "state")
+    service = restart(SMALL)
+    caller = service.caller("c")
+    caller.start()
+    [note] = service.folder.glob("uploads/*.json")
+    rest = save(w(6, SMALL))[50:]
+    assert caller.patch(f"uploads/{note.stem}", content=rest, headers={"Upload-Offset": "50"}).is_success
+    assert caller.post(f"update_model?upload={note.stem}", json={"iteration": 1}).is_success
+    assert service.model["w"][0] == 3
 
 
 def test_a_store_with_no_folder_stages_in_a_temporary_one(served):
@@ -157,7 +172,7 @@ def test_a_killed_server_loses_neither_an_acknowledged_upload_nor_half_of_one(
         assert slow.up < 1.2 * 4 * size
 
 
-@pytest.mark.parametrize("size", [30_000, LARGE])
+@pytest.mark.parametrize("size", [30_000, pytest.param(LARGE, marks=pytest.mark.slow)])
 def test_an_update_that_came_as_a_difference_is_replayed(restart, size):
     service = restart(size, rounds={"clients": 2})
     caller = service.caller("a")
