@@ -140,7 +140,7 @@ class ComputeSettings(Section):
     threads: int | None = Field(None, ge=1, le=1024)
     """Threads for the kernels. One for each usable core by default. Results don't depend on it."""
     memory: ByteSize = ByteSize(2 << 30)
-    """Rules that need every update keep this much in memory, as in `2GiB`, and the rest on disk."""
+    """The most memory that the server's tensors take, as in `2GiB`. The rest of them lie on disk."""
 
 
 class TableSettings(Section):
@@ -187,7 +187,7 @@ class ServerSettings(Section):
     auth: Annotated[Literal["token", "none"], AnyCase] = "token"
     """With `none`, anyone who can connect may do anything."""
     stall: Seconds = 30.0
-    """An upload that sends nothing for this long is refused."""
+    """An upload, a download or the head of a request that stalls for this long is dropped."""
     tls: TlsSettings | None = None
     enrolment: Path | None = None
     """A folder of tokens and certificates that several jobs share. By default each job has its own."""

@@ -35,6 +35,8 @@ settings.load_profile("seeded")
 
 # Tests run side by side, and spinning BLAS threads would slow them all.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
+for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[name]
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
@@ -232,6 +234,8 @@ def run_page(write, shell):
     def run_page(page):
         if page.name == "pytorch.md":
             pytest.importorskip("torch")
+        if page.name == "files.md":
+            pytest.importorskip("transformers")
         blocks = re.findall(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', page.read_text(), re.M | re.S)
         program = []
         for language, title, code in blocks:

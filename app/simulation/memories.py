@@ -72,7 +72,7 @@ class Memories:
 
     def _read(self, name: str) -> Arrays:
         try:
-            return writable_copy(decode(self._store.get(name) or b""))
+            return writable_copy(decode(self._store.view(name) or b""))
         except TensorError as error:
             raise StateError(f"{name} in {self._store} is damaged: {error}") from None
 
