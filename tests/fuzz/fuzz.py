@@ -16,7 +16,6 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
 from pathlib import Path
 
 import atheris
@@ -28,13 +27,19 @@ MEMORY = 512 << 20
 SECONDS = 60
 """The time for one input. It allows for a busy machine, as a sound input takes milliseconds."""
 
+_CHECKPOINTS = ["tensors.checkpoints.archives", "tensors.checkpoints.finding", "tensors.checkpoints.reading"]
+_COMPRESSION = [f"algorithms.compression.{name}" for name in ("codes", "download", "packing", "places")]
+_SERVICE = [f"service.{name}" for name in ("downloads", "kernel_route", "received", "upload_routes")]
 TARGETS = {
     "safetensors": ("tensors", ["tensors.wire"]),
     "difference": ("tensors", ["tensors.difference", "tensors.planes"]),
-    "requests": (
-        "requests",
-        ["service.downloads", "service.upload_routes", "service.kernel_route", "service.received"],
-    ),
+    "packed_upload": ("compression", _COMPRESSION),
+    "packed_download": ("compression", _COMPRESSION),
+    "npz": ("files", _CHECKPOINTS),
+    "pytorch": ("files", _CHECKPOINTS),
+    "index": ("files", _CHECKPOINTS),
+    "commit": ("files", ["state.commits", "state.journals", "state.seals"]),
+    "requests": ("requests", _SERVICE),
 }
 """Maps each target to its module, and to those of `kernelyard.app` whose coverage guides it."""
 
@@ -62,8 +67,11 @@ def main(name, *flags):
             atheris.instrument_func(function)
 
     def try_one(data):
-        with suppress(KernelyardError):
+        try:
             parse(data)
+        except KernelyardError as error:
+            if isinstance(error.__context__, MemoryError):  # it was the cap that stopped it
+                raise
 
     # libFuzzer ends the process with no cleaning up, so a parent holds the folder.
     folder = Path(os.environ["FUZZ_FOLDER"])

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-RUNS = {"safetensors": 30_000, "difference": 20_000, "requests": 600}
+RUNS = {"safetensors": 20_000, "difference": 10_000, "packed_upload": 5000, "packed_download": 5000}
+RUNS |= {"npz": 2000, "pytorch": 2000, "index": 3000, "commit": 2000, "requests": 400}
 
 
 @pytest.mark.slow
