@@ -53,10 +53,8 @@ def functions_of(module):
     """Only a parser's own code guides the fuzzer. That of other threads would make a run unrepeatable."""
     own = [value for value in vars(module).values() if getattr(value, "__module__", None) == module.__name__]
     methods = [value for kind in own if inspect.isclass(kind) for value in vars(kind).values()]
-    functions = map(inspect.unwrap, filter(callable, own + methods))
-    return {
-        one for one in functions if inspect.isfunction(one) and one.__code__.co_filename == module.__file__
-    }
+    functions = filter(inspect.isfunction, map(inspect.unwrap, filter(callable, own + methods)))
+    return dict.fromkeys(one for one in functions if one.__code__.co_filename == module.__file__)
 
 
 def main(name, *flags):

@@ -33,7 +33,8 @@ def packed_upload(folder):
 
 def packed_download(folder):
     def parse(data):
-        model = restore(tensors_in(data), UNBOUNDED)
+        with np.errstate(all="ignore"):  # scales can stand for infinities, as a plain download can hold them
+            model = restore(tensors_in(data), UNBOUNDED)
         assert sum(array.nbytes for array in model.values()) <= 8 * len(data)
 
     model = some_model() | {"long": np.ones(600, "float16")}

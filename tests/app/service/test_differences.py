@@ -1,11 +1,14 @@
-"""The two sides' policies, joined with no HTTP between them, so that a link's rate is what a test says."""
+"""The two sides' policies. Most tests join them with no HTTP, so that a link's rate is what they say."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import links
 import numpy as np
 import pytest
 
+import kernelyard as ky
 from kernelyard.app.client.differences import Differences as ClientSide
 from kernelyard.app.errors import Refusal
 from kernelyard.app.messages.differences import DIFFERENCE
@@ -242,3 +245,43 @@ def test_rows_and_packed_updates_go_as_they_are(start):
     packed = {name: array.astype(np.int8) for name, array in model.items()}
     assert site.differences.outgoing(UpdateModel(iteration=1, tensors=packed)) is packed
     assert site.differences.outgoing(PushRows(table="t", receipt="r", tensors=model)) is model
+
+
+def test_a_stale_update_finds_the_base_that_buffered_holds(start):
+    server = start(state="memory", rounds={"clients": 2}, protocol={"kind": "buffered", "size": 1})
+    slow, quick = Site(server, SLOW, "slow"), Site(server, SLOW, "quick")
+    update = train(slow.download())
+    for _ in range(4):
+        quick.turn()
+    slow.upload(update)
+    assert is_difference(slow.up)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"protocol": "secure"},
+        {"correction": "scaffold"},
+        {"compression": {"kind": "top_k", "fraction": 0.03, "download_fraction": 0.03}},
+    ],
+    ids=["secure", "scaffold", "top_k"],
+)
+def test_a_feature_gives_the_same_model_in_fewer_bytes(served, monkeypatch, feature):
+    def run():
+        sections = {"rounds": {"clients": 3}, "job": {"iterations": 3}, "server": {"auth": "none"}}
+        service = served(first_model(300_000), **sections, **feature)
+
+        def site(name):
+            return ky.Client(link.url, name).run(lambda model, plan: ky.Update(train(model), step_size=1))
+
+        with links.relay(service.url, rate=4e6) as link, ThreadPoolExecutor(3) as pool:
+            [checksum] = set(map(checksum_of, pool.map(site, "abc")))
+        return checksum, link.up, link.down
+
+    coded = run()
+    monkeypatch.setattr(server_module, "MIN_BYTES", 1e99)
+    whole = run()
+    assert coded[0] == whole[0]
+    assert coded[1] < 1.02 * whole[1]
+    assert coded[2] < 0.97 * whole[2]
