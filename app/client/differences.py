@@ -23,15 +23,7 @@ from pydantic import ValidationError
 from ..errors import Refusal, TensorError
 from ..messages.differences import DIFFERENCE, MAX_PRICE, UNKNOWN_BASE, Version, Wish, pays
 from ..messages.requests import CommittedModel, Reply, Request, UpdateModel
-from ..tensors.difference import (
-    Estimate,
-    about_of,
-    difference,
-    estimate,
-    is_difference,
-    is_within_limits,
-    restore,
-)
+from ..tensors import difference as codec
 from ..tensors.model import Model
 from ..tensors.source import bytes_in
 from ..tensors.space import ClientSpace
@@ -130,7 +122,7 @@ class Differences:
             self._forget_base()
             self._ask(MAX_PRICE)
             return reply
-        if is_difference(reply.tensors):
+        if codec.is_difference(reply.tensors):
             has_paid = True
             reply = reply.model_copy(update={"tensors": self._restored(reply.tensors)})
 
@@ -150,8 +142,8 @@ class Differences:
     def _is_worth_keeping(self, size: int, price: float) -> bool:
         """A base costs a copy. On a fast link one is kept only now and then, to see if most is unchanged."""
         if self._downloads % _PROBE_EVERY == 0:
-            return pays(Estimate(size, coded=0, saved=1), price)
-        return pays(Estimate(size, coded=1, saved=_BEST_SAVING), price)
+            return pays(codec.Estimate(size, coded=0, saved=1), price)
+        return pays(codec.Estimate(size, coded=1, saved=_BEST_SAVING), price)
 
     def _load(self) -> None:
         if not self._has_loaded:
@@ -180,18 +172,18 @@ class Differences:
     def _shortest(self, model: Model) -> Model:
         self._load()
         base = self._base
-        if not (base and base.version.uploads and pays(estimate(model, base.model), base.prices[1])):
+        if not (base and base.version.uploads and pays(codec.estimate(model, base.model), base.prices[1])):
             return model
-        coded = difference(model, base.model, self._space)
-        return coded if bytes_in(coded) + 1024 < bytes_in(model) and is_within_limits(coded) else model
+        coded = codec.difference(model, base.model, self._space)
+        return coded if bytes_in(coded) + 1024 < bytes_in(model) and codec.is_within_limits(coded) else model
 
     def _restored(self, coded: Model) -> Model:
         try:
-            checksum = about_of(coded).base
+            checksum = codec.about_of(coded).base
             base = self._base if checksum else None
             if checksum != (base.version.checksum if base else None):
                 raise TensorError("the server sent a difference from a model that this client doesn't hold")
-            return restore(coded, base.model if base else None, self._space, shares=False)
+            return codec.restore(coded, base.model if base else None, self._space, shares=False)
         except TensorError as error:
             self._forget_base()
             self._headers = {}

@@ -1,4 +1,4 @@
-"""A short run of each fuzzer, which tries the same inputs each time."""
+"""A short, seeded run of each fuzzer."""
 
 import re
 import subprocess
