@@ -39,6 +39,7 @@ _FOLLOWING: dict[type[Request], list[type[Request]]] = {
     UpdateModel: [StartJob, GetModel],
     StartJob: [GetModel],
 }
+_HEARTBEAT_SILENCE = 15.0  # a link that has gone silent must not hold up the next heartbeat
 _BEGIN_AGAIN = ("no_upload", "offset", "damaged")
 
 
@@ -91,7 +92,9 @@ class HttpTransport(Transport):
         if self._for_heartbeats is None:
             self._for_heartbeats = HttpTransport(self._settings)
             self._for_heartbeats._headers = self._headers
-            self._for_heartbeats._connection = Connection(self._settings, max_idle=math.inf)
+            self._for_heartbeats._connection = Connection(
+                self._settings, max_idle=math.inf, silence=_HEARTBEAT_SILENCE
+            )
         with suppress(ConnectionError):  # the server may have closed it meanwhile
             return self._for_heartbeats._replies_to(request)[0]
         return self._for_heartbeats._replies_to(request)[0]

@@ -16,8 +16,8 @@ logger = logging.getLogger("kernelyard")
 MAX_METRICS = 64
 MAX_NAME_LENGTH = 100
 MAX_LIST_LENGTH = 1000
-MAX_METRICS_BYTES = 8000
-"""The limit on the JSON of one result's metrics. It travels in a header, and many proxies allow 8 KiB."""
+MAX_METRICS_BYTES = 64_000
+"""The limit on the JSON of one result's metrics."""
 
 Metric = float | list[float]
 

@@ -33,6 +33,8 @@ class Exchange:
         self.is_complete = False
         self.exclusive = any(self._dispatcher.kernels[name].exclusive for name, _ in steps)
         self.answered: list[Reply] = []
+        self._texts: list[str] = []
+        """The JSON of each answer that others may follow."""
         self.pending: Reply | None = None
         """The reply to the next step, if it says "not yet"."""
         self.blocked = False
@@ -82,7 +84,7 @@ class Exchange:
 
     async def response(self, differences: Differences) -> Response | Download:
         *earlier, last = [*self.answered, self.pending] if self.pending else self.answered
-        headers = {EARLIER: _listed(earlier)} if earlier else {}
+        headers = {EARLIER: f"[{', '.join(self._texts[: len(earlier)])}]"} if earlier else {}
         if vars(last).get("tensors") is None:
             return _json_response(last, headers)
         last, about = await differences.download(last, self._call.request.headers)
@@ -119,11 +121,9 @@ class Exchange:
             return
         self.answered.append(reply)
         is_last = len(self.answered) == len(self._steps) or vars(reply).get("tensors") is not None
-        self.is_complete = is_last or len(_listed(self.answered)) > _MAX_EARLIER_BYTES
-
-
-def _listed(replies: list[Reply]) -> str:
-    return json.dumps([reply.model_dump(mode="json") for reply in replies])
+        if not is_last:
+            self._texts.append(json.dumps(reply.model_dump(mode="json")))
+        self.is_complete = is_last or sum(map(len, self._texts)) > _MAX_EARLIER_BYTES
 
 
 def _json_response(reply: Reply, headers: dict[str, str]) -> Response:

@@ -1,4 +1,4 @@
-"""Served iterations with clients that echo the model, beside Flower's gRPC server.
+"""Served iterations with clients that only scale the model, beside Flower's gRPC server.
 
 Each side has a server process, and one process with a thread for each client.
 """
@@ -24,16 +24,27 @@ def pace(times):
     return statistics.median(later - earlier for earlier, later in pairwise(times))
 
 
-def kernelyard_clients(url, tokens, echo=True):
+def scale(arrays):
+    """Changes every value as cheaply as can be, so that the whole model has to travel."""
+    for array in arrays:
+        array *= 0.99
+    return arrays
+
+
+def kernelyard_clients(url, tokens, plain=True):
     import logging
 
     import kernelyard as ky
+
+    def scaled(model, plan):
+        scale(model.values())
+        return ky.Update(model)
 
     retries = []
     logging.getLogger("kernelyard").addFilter(retries.append)
     logging.getLogger("kernelyard").setLevel(logging.INFO)
     with ThreadPoolExecutor(len(tokens)) as pool:
-        train = (lambda model, plan: ky.Update(model)) if echo else nudge
+        train = scaled if plain else nudge
         list(pool.map(lambda token: len(ky.Client(url, token=token).run(train)), tokens))
     return sum(record.module == "transport" for record in retries)
 
@@ -63,9 +74,7 @@ def kernelyard(size, clients, iterations, features=None):
                 failed = finish(spawn(sys.executable, kernelyard_clients, url, issued, features is None))
                 admin = {"Authorization": f"Bearer {tokens.issue('admin', 'admin')}"}
                 counts = httpx.get(f"{url}/v1/metrics", headers=admin).text.splitlines()
-                refused = [
-                    c for c in counts if c.startswith("kernelyard_requests_total") and '"200"' not in c
-                ]
+                refused = [c for c in counts if c.startswith("kernelyard_requests_total") and '="20' not in c]
                 failed += sum(float(count.split()[-1]) for count in refused)
             finally:
                 server.terminate()
@@ -92,12 +101,14 @@ def flower_server(port, size, clients, iterations):
 def flower_clients(port, clients):
     import flwr
 
-    class Echo(flwr.client.NumPyClient):
+    class Scale(flwr.client.NumPyClient):
         def fit(self, parameters, config):
-            return parameters, 1, {}
+            return scale(parameters), 1, {}
 
     def run(_):
-        flwr.client.start_client(server_address=f"127.0.0.1:{port}", client=Echo().to_client(), insecure=True)
+        flwr.client.start_client(
+            server_address=f"127.0.0.1:{port}", client=Scale().to_client(), insecure=True
+        )
 
     signal.signal = lambda *_: None  # start_client installs handlers, which only the main thread may do
     with ThreadPoolExecutor(clients) as pool:

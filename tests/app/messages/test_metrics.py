@@ -85,7 +85,6 @@ def test_numbers_lists_and_arrays_are_counted(iterate, warnings, value, counted)
         ("m", [], "empty"),
         ("m", [0] * 1001, "more than 1,000"),
         ("m", np.broadcast_to(0.0, 10**12), "more than 1,000"),
-        ("m", [1 / 3] * 500, "8,000 bytes"),
         ("m" * 101, 1.0, "1 to 100"),
         ("", 1.0, "1 to 100"),
         pytest.param("\ud800", 1.0, "Unicode", id="surrogate"),
@@ -139,9 +138,7 @@ def test_the_longest_names_stay_within_the_limit(letter, count):
 
 
 def test_the_largest_message_gets_through_http(served, listen, warnings):
-    largest = {"a": [0.123456] * 798, "b": 0.5}
-    assert len(json.dumps(largest)) == MAX_METRICS_BYTES - 3
-    largest["b"] = 0.5625
+    largest = {f"{'准确率' * 30}{number}": 0.5 for number in range(50)} | {"a": [0.123456789012345] * 1000}
     service = served(MODEL, rounds={"clients": 1}, job={"iterations": 1}, server={"auth": "none"})
     lines = []
 
@@ -150,12 +147,12 @@ def test_the_largest_message_gets_through_http(served, listen, warnings):
         await service(scope, receive, send)
 
     ky.Client(listen(measured, lifespan="off", http="h11"), "\N{GRINNING FACE}" * 128).run(
-        lambda model, plan: ky.Update(model, 1 / 3, largest | {"c": 1}),
+        lambda model, plan: ky.Update(model, 1 / 3, largest | {"c": [1 / 3] * 1000}),
         lambda model, plan: ky.Evaluation({"recall": np.ones(2), "note": "text"}),
     )
     assert service.status()["metrics"] == largest
     assert service.status()["evaluation"]["metrics"] == {"recall": [1, 1]}
-    assert MAX_METRICS_BYTES < max(lines) < 8190
+    assert max(lines) < 4096
     assert [warning.split()[2] for warning in warnings()] == ["'note'", "'c'"]
 
 
