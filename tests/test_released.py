@@ -42,6 +42,31 @@ def test_its_client_can_join_a_plain_job(released, served, shell):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["int8", "int4", "top_k"])
+def test_its_client_can_join_under_int8_and_is_told_to_upgrade_under_the_others(
+    released, served, shell, kind
+):
+    job = {"iterations": 1, "plan": {"step": 2}}
+    service = served({"w": np.zeros(300)}, job=job, rounds={"clients": 1}, compression=kind)
+    program = f"try: exec({CLIENT!r})\nexcept Exception as error: print(error)"
+    arguments = service.url, service.tokens.issue("old")
+    said = shell("python", "-c", program, *arguments, PYTHONPATH=str(released.parent)).stdout
+    assert said == "2.0\n" if kind == "int8" else "Upgrade the client" in said
+
+
+@pytest.mark.slow
+def test_a_compressed_job_that_it_finished_opens_and_goes_on(released, shell):
+    def settings(iterations):
+        return ["compression=top_k", "job.state_dir=state", f"job.iterations={iterations}"]
+
+    run = "ky.build_container(ky.load_settings('digits', set=sys.argv[1:])).simulation().run()"
+    program = f"import sys, kernelyard as ky; print({run}.metrics['accuracy'])"
+    before = shell("python", "-c", program, *settings(3), PYTHONPATH=str(released.parent)).stdout
+    assert shell("python", "-c", program, *settings(3)).stdout == before
+    assert float(shell("python", "-c", program, *settings(8)).stdout) > float(before)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES.split())])
 def test_the_examples_of_its_manual_run_unchanged(released, run_page, page):
     assert run_page(released / page)

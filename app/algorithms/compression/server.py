@@ -85,17 +85,17 @@ class TopK(Int8):
         """Of the parameters."""
         block: int | None = Field(None, ge=2, le=PIECE)
         """The largest are chosen within each block of so many values. By default, within the whole model."""
-        bits: Bits = 8
-        """For each value that is sent."""
-        download_fraction: float = Field(1.0, gt=0, le=1)
-        """The share of the quantised download that may change at a commit. The rest catches up later."""
+        bits: Bits | None = None
+        """For each value that is sent. By default, as many as in `int8`."""
+        download_fraction: float | None = Field(None, gt=0, le=1)
+        """Limits the share of the quantised download that changes at a commit. The rest catches up later."""
 
     options: Options
 
     def packing(self, size: int) -> Packing:
         options = self.options
         kept = max(1, math.ceil(options.fraction * (options.block or size)))
-        return Packing(bits=options.bits, kept=kept, block=options.block)
+        return Packing(bits=options.bits or self.bits, kept=kept, block=options.block)
 
     def open(self, stored: Model) -> Model:
         """Its state is the codes and scales that clients download."""
@@ -104,7 +104,7 @@ class TopK(Int8):
     def follow(self, tensors: Model) -> Model:
         names = self._quantised()
         shown = self.state if self._state_fits(tensors, names) else {}
-        return follow(shown, tensors, names, self.options.download_fraction, self.context.space)
+        return follow(shown, tensors, names, self.options.download_fraction or 1, self.context.space)
 
     def _coded(self, tensors: Model, names: list[str]) -> Model:
         """The state doesn't fit if the last commit was made under other settings."""

@@ -10,6 +10,8 @@ from kernelyard.app.algorithms.compression.client import Compressor
 from kernelyard.app.client.memory import Memory
 from kernelyard.app.messages.requests import GetPackage, StartJob, UpdateModel
 from kernelyard.app.rounds.context import Context
+from kernelyard.app.tensors.difference import difference
+from kernelyard.app.tensors.encoded import encode
 from kernelyard.app.tensors.space import Space, pieces
 from kernelyard.app.testing import Federation
 from kernelyard.config.client import ClientSettings
@@ -25,7 +27,7 @@ def half(memory):
 
 def wander(model, plan):
     step = np.random.default_rng(plan.iteration).normal(0, 0.02, model["w"].shape)
-    return ky.Update(model | {"w": model["w"] + step})
+    return ky.Update(model | {"w": model["w"] + step.astype(model["w"].dtype)})
 
 
 def first_model():
@@ -131,6 +133,16 @@ def test_a_sparse_download_outlasts_a_restart_and_is_the_same_for_a_newcomer(bui
         np.testing.assert_equal(dict(federation.call("a", GetPackage()).tensors), package)
     np.testing.assert_array_equal(seen[::2], seen[1::2])
     assert 0 < (np.diff(seen[::2], axis=0) != 0).mean(axis=1).max() <= 0.2
+
+
+def test_the_difference_between_two_downloads_is_as_sparse_as_the_uploads(build):
+    weights = np.random.default_rng(0).normal(0, 0.3, 100_000).astype("float32")
+    container = build(compression={"kind": "top_k", "fraction": 0.03}, rounds={"clients": 1})
+    with Federation(container, {"w": weights}) as federation:
+        held = federation.call("a", GetPackage()).tensors
+        federation.iterate({"a": wander})
+        sent = difference(federation.call("a", GetPackage()).tensors, held)
+    assert 40 * encode(sent).size < weights.nbytes
 
 
 def test_a_download_is_never_stale_after_a_change_of_settings(build, tmp_path):
