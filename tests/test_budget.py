@@ -1,8 +1,10 @@
 """`compute.memory` bounds the tensors of a server under every feature, and changes no result."""
 
 import errno
+import itertools
 import os
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -116,12 +118,13 @@ def test_kept_copied_and_refused_updates_sum_as_numpy_does(build, kinds, memory)
 class Disk:
     """Has room for so many more files of a space."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, stays_full=True):
         self.files = np.inf
         allocate = os.posix_fallocate
 
         def allocate_or_refuse(*arguments):
             if self.files < 1:
+                self.files = 0 if stays_full else np.inf
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             self.files -= 1
             allocate(*arguments)
@@ -154,3 +157,40 @@ def test_a_disk_that_fills_at_any_point_loses_no_update(build, monkeypatch, feat
 
     disk = Disk(monkeypatch)
     assert result(files) == result(np.inf)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "features", [["secure", "privacy"], ["hybrid"], ["scaffold"], ["top_k"]], ids="-".join
+)
+def test_a_served_job_goes_on_after_any_one_reservation_has_failed(served, monkeypatch, until, features):
+    def train(model, plan):
+        trained.append(1)
+        return ky.Update({"w": model["w"] + np.float32(0.001)}, step_size=1)
+
+    def is_finished():
+        service.clock.advance(0.1)
+        return service.status()["state"] == "finished"
+
+    disk = Disk(monkeypatch, stays_full=False)
+    sections = {key: value for feature in features for key, value in FEATURES[feature].items()}
+    sections |= {"job": {"iterations": 1}, "compute": {"memory": 0}, "server": {"auth": "none"}}
+    for files in itertools.count():
+        trained = []
+        service = served(
+            {"w": np.zeros(100_000, "float32")}, rounds={"clients": 3, "silence": "1d"}, **sections
+        )
+        disk.files = files
+        with ThreadPoolExecutor(4) as pool:
+            clients = [pool.submit(ky.Client(service.url, name, patience=60).run, train) for name in "abc"]
+            if "hybrid" in features:
+                clients.append(pool.submit(ky.Client(service.url, "k", patience=60).refine, train))
+            try:
+                until(is_finished)
+            finally:
+                service.stop()
+        assert all(client.result()["w"].any() for client in clients)
+        assert len(trained) == len(clients)
+        if disk.files != np.inf:
+            break
+    assert files > 1

@@ -1,7 +1,8 @@
 """The accumulator that gives each tensor to its aggregation kernel."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from .accumulator import Accumulator, checked_weight
 from .aggregate import Aggregate
 from .groups import Group, Shard, Tensors
 from .layout import Layout
-from .tallies import Copies, Sums, tally_for
+from .tallies import MAX_KEPT, Copies, Sums, tally_for
 
 
 class KernelAccumulator(Accumulator):
@@ -30,6 +31,8 @@ class KernelAccumulator(Accumulator):
         self._tallies = {group: tally_for(group, layout.space) for group in layout.groups}
         self._total_weight = 0.0
         self._order: Sequence[int] = ()
+        self._unverified: deque[Callable[[], str | None]] = deque()
+        self._damage: str | None = None
         self.count = 0
         """How many updates it holds."""
 
@@ -51,6 +54,10 @@ class KernelAccumulator(Accumulator):
         if self._limits:
             self._layout.each_shard(check, self._limits, 1)
         self.add_all([tensors], [checked_weight(weight)], owned=isinstance(update, Owned))
+        if isinstance(update, Owned) and update.damage and any(t.has_kept for t in self._tallies.values()):
+            self._unverified.append(update.damage)
+            if len(self._unverified) > MAX_KEPT:  # the oldest has been folded, so its file can be let go
+                self._damage = self._unverified.popleft()() or self._damage
 
     def reserve(self, count: int, owned: bool = False) -> None:
         """Makes room for `count` more updates. Raises a `StateError` if the disk has none."""
@@ -123,6 +130,9 @@ class KernelAccumulator(Accumulator):
                 )
             if group.weighted and not self._total_weight:
                 raise CommitError("the updates have a total weight of zero")
+        found = self._layout.pool.map(lambda damage: damage(), list(self._unverified))
+        for damage in filter(None, [self._damage, *found]):
+            raise CommitError(damage)
         chosen = self._judge(self._order if len(self._order) == self.count else range(self.count))
 
         def reduce(group: Group, shard: Shard) -> Any:
@@ -139,6 +149,8 @@ class KernelAccumulator(Accumulator):
         """Forgets the updates, and keeps the memory for the next ones."""
         self._total_weight = 0.0
         self._order = ()
+        self._unverified.clear()
+        self._damage = None
         self.count = 0
         for tally in self._tallies.values():
             tally.clear()

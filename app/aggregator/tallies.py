@@ -23,7 +23,9 @@ from .groups import Group, Shard, Tensors
 Updates = Sequence[Tensors]
 
 _SPILL = "keep the updates that are past compute.memory"
-_BATCH = 32  # bounds the owned updates that wait, and the packed copies of small tensors
+MAX_KEPT = 32
+"""How many owned updates may wait to be folded."""
+_BATCH = 32  # bounds the packed copies of small tensors that are alive at once
 
 
 class Tally:
@@ -39,6 +41,11 @@ class Tally:
     def take(self, shard: Shard, updates: Updates, weights: Array) -> bool:
         """Takes a shard of each update. Returns False if a value is not finite."""
         return all(all_finite(shard.read(update)) for update in updates)
+
+    @property
+    def has_kept(self) -> bool:
+        """Whether it holds on to the arrays of the last update."""
+        return False
 
     @property
     def unsettled(self) -> bool:
@@ -94,7 +101,7 @@ class Sums(Tally):
         self._rows = [] if rows is None else list(rows)
 
     def reserve(self, count: int, owned: bool) -> None:
-        if owned and self.group.has_large_tensors and len(self._waiting) + count <= _BATCH:
+        if owned and self.group.has_large_tensors and len(self._waiting) + count <= MAX_KEPT:
             self._plan = "keep"
         elif len(self._waiting) + count <= self._max_copies:
             self._plan = "copy"
@@ -110,6 +117,10 @@ class Sums(Tally):
         if self._plan == "fold" and not self._folded:
             return self.settle(shard, updates, weights)
         return super().take(shard, updates, weights)
+
+    @property
+    def has_kept(self) -> bool:
+        return self._plan == "keep"
 
     @property
     def unsettled(self) -> bool:

@@ -46,9 +46,7 @@ class _Part(ABC):
 class _PartInSpace(_Part):
     def __init__(self, tag: str, size: int, space: Space) -> None:
         super().__init__(tag, size)
-        in_memory = space.in_memory(size, np.uint8)
-        self._is_on_disk = in_memory is None
-        self._data = (space.empty(size, np.uint8) if in_memory is None else in_memory).data
+        self._data = space.empty(size, np.uint8).data
 
     def add(self, read_into: Callable[[memoryview], int]) -> int:
         count = read_into(self._data[self.filled : self.filled + _PIECE])
@@ -56,8 +54,7 @@ class _PartInSpace(_Part):
         return count
 
     def whole(self) -> Any:
-        """Training takes writable arrays as they are, and shouldn't be left to work in a file."""
-        return self._data.toreadonly() if self._is_on_disk else self._data
+        return self._data
 
 
 class _StoredPart(_Part):

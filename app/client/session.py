@@ -9,7 +9,8 @@ from contextlib import closing, suppress
 from ..errors import ConnectionFailed, KernelyardError, TaskError, escaped
 from ..messages.metrics import forget_warnings
 from ..messages.requests import Assignment, GetModel, Leave
-from ..tensors.model import Array, writable
+from ..tensors.model import Array
+from ..tensors.space import writable
 from .heartbeats import Heartbeats
 from .participant import Attendee
 from .transport import Transport

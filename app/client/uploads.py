@@ -9,6 +9,7 @@ from ..errors import TooLargeForProxy
 from ..messages.http import JSON, OFFSET, PIECE, UPLOADS, UploadPlace
 from ..tensors.encoded import Encoded
 from .connection import Connection
+from .headway import reached
 from .pace import Pace
 from .progress import Bar, Measured
 from .transport import TryLater
@@ -65,13 +66,14 @@ class Uploader:
                 self.pace.arrived(size, seconds)
                 self._measured(size, seconds)
                 place.offset += size
+                reached("acknowledged", place.offset)
 
     def _send_piece(self, file: Encoded, place: UploadPlace, size: int, bar: Bar) -> None:
-        def body(reached: int) -> Iterator[memoryview]:
-            for block in file.pieces(reached, reached + size):
+        def body(position: int) -> Iterator[memoryview]:
+            for block in file.pieces(position, position + size):
                 yield block
-                reached += len(block)
-                bar.reach(reached)
+                position += len(block)
+                bar.reach(position)
 
         headers = {"Content-Type": PIECE, "Content-Length": str(size), OFFSET: str(place.offset)}
         path = f"{UPLOADS}/{place.id}"

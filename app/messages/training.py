@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from ...config.options import validate
 from ..errors import SettingsError, TaskError, suggest
-from ..tensors.model import Array, Model, writable
+from ..tensors.model import Array, Model
+from ..tensors.space import writable
 from .metrics import finite_metrics as finite_metrics
 from .requests import Request
 

@@ -236,10 +236,9 @@ class Coordinator:
             if not job.drawing.take_request() or job.state == "finished":
                 return False
             round = job.round
+        round = round or self._open_round()
         if round is None:
-            plan = plan_for(job.commit.iteration + 1, self._planner, job.stages.plan())
-            with self.lock:
-                round = job.open_round(plan, self.aggregator.accumulator)
+            return False
         with self.lock:
             candidates, draw = job.drawing.arguments(round)
         if draw.count and not job.trouble.paused:
@@ -247,6 +246,21 @@ class Coordinator:
             with self.lock:
                 job.select(round, chosen)
         return True
+
+    def _open_round(self) -> Round | None:
+        """Returns None if the disk has no room for its sums. It is then tried again, with backoff."""
+        job = self.job
+        iteration = job.commit.iteration + 1
+        if not job.trouble.is_backing_off(self.clock()):
+            plan = plan_for(iteration, self._planner, job.stages.plan())
+            with self.lock:
+                try:
+                    return job.open_round(plan, self.aggregator.accumulator)
+                except StateError as error:
+                    job.postponed(iteration, str(error))
+        with self.lock:
+            job.drawing.ask()
+        return None
 
     def _settle(self) -> bool:
         """Acts on the open round's outcome. Returns False if there is none, or it must wait to be stored."""
@@ -268,7 +282,7 @@ class Coordinator:
         except (CommitError, StateError, TensorError) as error:
             if isinstance(error, StateError):
                 with self.lock:
-                    job.postponed(round, str(error))
+                    job.postponed(round.iteration, str(error))
             else:
                 self._fail(round, str(error))
         except BaseException as error:

@@ -151,8 +151,7 @@ class Job:
     def check_in(self, client: str) -> Round | None:
         """Notes that a client is ready, and returns the round that it should train for, if there is one."""
         drawing = self.drawing
-        if client in drawing.revoked:  # it was let in before that, and has been waiting since
-            raise Refusal("unavailable", "its credentials have changed", 0)
+        self._refuse_if_revoked(client)
         self.presence.join(client)
         was_considered = drawing.take_considered(client)
         if self.state != "running":
@@ -172,6 +171,7 @@ class Job:
 
         A client that has lost its place gets it back, if it is still free.
         """
+        self._refuse_if_revoked(client)
         round = self.round
         if self.state == "finished":
             raise Refusal("finished", f"the job ended at iteration {self.commit.iteration}")
@@ -181,7 +181,7 @@ class Job:
             return round
         if not self.protocol.holds_place(client):
             raise Refusal("late", f"{client} holds no place in an open iteration. Call start_job", 0)
-        if self.due and not self.trouble.may_write(self.clock()):
+        if (self.due and self.trouble.paused) or self.trouble.is_backing_off(self.clock()):
             raise Refusal("unavailable", str(self.waits_for()), 1)
         self.drawing.ask()
         raise NotYet
@@ -306,6 +306,7 @@ class Job:
         )
         self.round = self.protocol.round(opening)
         self.drawing.seed(self.round)
+        self.trouble.wrote()
         return self.round
 
     def select(self, round: Round, chosen: list[str]) -> None:
@@ -342,9 +343,9 @@ class Job:
         self.trouble.fail(round.iteration, reason, self.clock())
         self._close(round, {})
 
-    def postponed(self, round: Round, reason: str) -> None:
+    def postponed(self, iteration: int, reason: str) -> None:
         """What is due couldn't be stored. It stays due, so that nobody's work is lost."""
-        self.trouble.fail(round.iteration, reason, self.clock())
+        self.trouble.fail(iteration, reason, self.clock())
         self.trouble.back_off(self.clock())
 
     def stop(self, reason: str) -> None:
@@ -356,6 +357,11 @@ class Job:
             self._close(round, dict.fromkeys(round.selected, f"the job has ended: {reason}"))
         self.news += 1
         self.emit(events.Finished(self.commit.iteration, reason))
+
+    def _refuse_if_revoked(self, client: str) -> None:
+        """Its request was let in before that, and has been waiting or sending its body since."""
+        if client in self.drawing.revoked:
+            raise Refusal("unavailable", "its credentials have changed", 0)
 
     def _name_the_absent(self, round: Round) -> None:
         absent = self.drawing.missing(round).difference(round.missed, self.presence.clients())

@@ -102,6 +102,11 @@ class Round:
         answered = self.answered
         return [client for client in self.selected if client not in answered] if self.collecting else []
 
+    @property
+    def uploaders(self) -> Collection[str]:
+        """Those whose moving upload holds the deadline back."""
+        return self.awaited
+
     def is_waiting_for(self, client: str) -> bool:
         """Whether the client is among the `awaited`."""
         return self.awaits(client)
@@ -211,7 +216,7 @@ class Round:
         """An upload that began in time, and is still moving, holds the deadline back."""
         if self.deadline is None or now < self.deadline:
             return False
-        transfers = (self._clients[client].transfer for client in self.awaited if client in self._clients)
+        transfers = (self._clients[client].transfer for client in self.uploaders if client in self._clients)
         return not any(t and t.direction == "upload" and t.began <= self.deadline for t in transfers)
 
     def overdue(self, now: float) -> dict[str, str]:

@@ -37,7 +37,10 @@ class Trouble:
         self._backoff = min(2 * self._backoff, _MAX_BACKOFF)
 
     def may_write(self, now: float) -> bool:
-        return not self.paused and (self.retry_at is None or now >= self.retry_at)
+        return not (self.paused or self.is_backing_off(now))
+
+    def is_backing_off(self, now: float) -> bool:
+        return self.retry_at is not None and now < self.retry_at
 
     def wrote(self) -> None:
         self.retry_at = None

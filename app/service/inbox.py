@@ -25,7 +25,8 @@ class Inbox:
     @contextmanager
     def opened(self) -> Iterator[None]:
         with self.staging.opened():
-            wanted = self.log.replay() | self.uploads.load()
+            wanted = self.uploads.load()
+            wanted |= self.log.replay(self.uploads.notes())
             for name in set(self.staging.names()) - wanted:
                 self.staging.delete(name)
             yield
@@ -35,7 +36,7 @@ class Inbox:
     def tidy(self) -> None:
         """Deletes what is no longer needed. Call it often."""
         self.log.tidy()
-        self.uploads.tidy()
+        self.uploads.tidy(self._is_useless)
 
     def is_watched(self, kernel: str) -> bool:
         """Only a model's transfers are watched. A client may have any number of processes that use tables."""
@@ -45,6 +46,14 @@ class Inbox:
     def progress(self, client: str, kernel: str, direction: Direction, total: int) -> Progress:
         job = self._dispatcher.coordinator.job
         return Progress(job, client if self.is_watched(kernel) else None, direction, total)
+
+    def _is_useless(self, note: Note) -> bool:
+        """An update that can no longer count holds a client's raw work, so it goes at once."""
+        job = self._dispatcher.coordinator.job
+        if note.iteration is None:
+            return False
+        is_late = note.iteration <= job.commit.iteration and not job.protocol.holds_place(note.client)
+        return is_late or job.state == "finished"
 
     def _progress_of(self, note: Note) -> Progress:
         return self.progress(note.client, note.kernel, "upload", note.size)

@@ -1,6 +1,6 @@
 """A request's message and its tensors, as they have arrived."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -44,9 +44,16 @@ class Received:
     def model(self) -> Model:
         """Its tensors, or those that they stand for. Raises a `Refusal` if the file is malformed."""
         try:
-            return Owned(decode(self.data))
+            model = Owned(decode(self.data))
         except TensorError as error:
             raise Refusal("malformed", str(error)) from None
+        if self.staged:
+            model.damage = partial(_damage, self.staged, self.data, self.checksum)
+        return model
 
     def within(self, request: Request) -> Request:
         return request.model_copy(update={"tensors": self.model})
+
+
+def _damage(name: str, data: Any, expected: str) -> str | None:
+    return None if checksum([data]) == expected else f"the upload {name} was damaged on the server's disk"

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,6 +22,7 @@ from ..state.tokens import Tokens
 from ..tensors.difference import is_difference, restore
 from ..tensors.encoded import encode
 from .received import Received, message_of
+from .uploads import Note
 
 logger = logging.getLogger("kernelyard")
 
@@ -121,19 +122,28 @@ class UpdateLog:
             for name in log.name, *log.files:
                 self._staging.delete(name)
 
-    def replay(self) -> set[str]:
-        """Hands a job that has just opened the updates of its open iteration. Returns the files in use."""
+    def replay(self, unfinished: Sequence[Note]) -> set[str]:
+        """Hands a job that has just opened the updates of its open iteration. Returns the files in use.
+
+        Those who were in the middle of an upload get their places back too.
+        """
         job = self._coordinator.job
-        name = max((name for name in self._staging.names() if name.endswith(_LOG)), default=None)
-        if name is None or job.state == "finished":
+        if job.state == "finished":
             return set()
-        entries, size = self._read(name)
-        entries = [pair for pair in entries if pair[0].iteration == job.commit.iteration + 1]
-        round = self._open_round() if entries else None
+        iteration = job.commit.iteration + 1
+        name = max((name for name in self._staging.names() if name.endswith(_LOG)), default=_new_name())
+        entries, size = self._read(name) if self._staging.size(name) else ([], 0)
+        entries = [pair for pair in entries if pair[0].iteration == iteration]
+        uploading = [note.client for note in unfinished if note.iteration == iteration]
+        round = self._open_round() if entries or uploading else None
         if round is None:
             return set()
+        if not entries:
+            name = _new_name()
+            size = 0
         log = _Log(round, self._brief(round), name, size)
-        self._staging.truncate(name, size)
+        if entries:
+            self._staging.truncate(name, size)
         self._logs.append(log)
         self._revoked = {
             line["client"]: line["time"] for line in self._tokens.log() if line["action"] == "revoke"
@@ -141,7 +151,10 @@ class UpdateLog:
         last_of_each = {entry.caller.client: (entry, start) for entry, start in entries}
         sound = [(entry, self._tensors(log, entry, start)) for entry, start in last_of_each.values()]
         updates = [(entry, tensors) for entry, tensors in sound if tensors]
-        self._seat(round, [entry.caller.client for entry, _ in updates])
+        welcome = [
+            client for client in uploading if client in job.drawing.enrolled or client not in self._revoked
+        ]
+        self._seat(round, [*(entry.caller.client for entry, _ in updates), *welcome])
         for entry, tensors in updates:
             if self._send(entry, tensors) and entry.staged:
                 log.files.append(entry.staged)
@@ -149,7 +162,7 @@ class UpdateLog:
 
     def _log_of(self, round: Round) -> _Log:
         if not (self._logs and self._logs[-1].round is round):
-            self._logs.append(_Log(round, self._brief(round), f"{time.time_ns():020}{_LOG}"))
+            self._logs.append(_Log(round, self._brief(round), _new_name()))
         return self._logs[-1]
 
     def _brief(self, round: Round) -> str:
@@ -215,6 +228,8 @@ class UpdateLog:
                 job.presence.join(client)
             job.drawing.resize(round)
             job.select(round, clients)
+            for client in round.selected.keys() & clients:  # a check-in wouldn't, while the job is paused
+                round.assign(client, job.clock())
 
     def _send(self, entry: Entry, tensors: Received) -> bool:
         dispatcher = self._dispatcher
@@ -233,6 +248,10 @@ class UpdateLog:
             "the update of %r for iteration %d has outlived the restart", entry.caller.client, entry.iteration
         )
         return True
+
+
+def _new_name() -> str:
+    return f"{time.time_ns():020}{_LOG}"
 
 
 def _passed_over(entry: Entry, reason: str) -> Received | None:

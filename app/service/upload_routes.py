@@ -7,6 +7,7 @@ from starlette.responses import Response
 from ..errors import Refusal, suggest
 from ..messages.http import LENGTH, OFFSET, UPLOADS, NewUpload
 from ..messages.identity import ROLES
+from ..messages.requests import UpdateModel
 from ..rounds.dispatcher import too_large
 from .bodies import Bodies
 from .engine import Engine
@@ -51,7 +52,10 @@ class UploadRoutes:
                 raise too_large(dispatcher.max_bytes(new.kernel))
         request = message_of(dispatcher.kernels[new.kernel].request, json.dumps(new.message), "`message`")
         await Exchange(self._engine, call, [(new.kernel, request)]).admit()
-        note = Note(client=client, kernel=new.kernel, size=new.size, checksum=new.checksum)
+        iteration = request.iteration if isinstance(request, UpdateModel) else None
+        note = Note(
+            client=client, kernel=new.kernel, size=new.size, checksum=new.checksum, iteration=iteration
+        )
         upload = await self._engine.run(self._uploads.begin, note)
         headers = _headers(upload) | {"Location": f"uploads/{upload.id}"}
         return as_json({"id": upload.id, "offset": upload.offset}, 201, headers)

@@ -29,6 +29,8 @@ class Note(BaseModel, frozen=True):
     kernel: str
     size: int
     checksum: str
+    iteration: int | None = None
+    """The iteration that it is an update for, if it is one."""
 
 
 def new_id() -> str:
@@ -165,12 +167,17 @@ class Uploads:
             upload.last_moved = time.monotonic() - self._stall
             self._by_client.setdefault(upload.note.client, {})[upload.id] = upload
 
-    def tidy(self) -> None:
+    def notes(self) -> list[Note]:
+        with self._lock:
+            return [upload.note for upload in self._uploads()]
+
+    def tidy(self, is_useless: Callable[[Note], bool]) -> None:
         with self._lock:
             for upload in self._uploads():
                 if self._is_stalled(upload):
                     upload.progress.end()
-        self._drop(lambda upload: time.monotonic() - upload.last_moved > max(MAX_IDLE, self._stall))
+        oldest = time.monotonic() - max(MAX_IDLE, self._stall)
+        self._drop(lambda upload: upload.last_moved < oldest or is_useless(upload.note))
 
     def _drop(self, is_unwanted: Callable[[Upload], bool], client: str | None = None) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """Where a service keeps uploads, from their first byte until their iteration has ended."""
 
 import os
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from ..files import as_state_error, mapped
 
 _MAX_AT_ONCE = 1024  # IOV_MAX
+_NAME = re.compile(r"[0-9a-f]{32}(\.json)?|[0-9]{20}\.log")  # any other file there is the user's own
 
 
 class Staging(ABC):
@@ -104,4 +106,4 @@ class FolderStaging(Staging):
 
     def names(self) -> list[str]:
         with as_state_error(f"list {self._folder}"):
-            return sorted(os.listdir(self._folder))
+            return sorted(filter(_NAME.fullmatch, os.listdir(self._folder)))

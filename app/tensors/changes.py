@@ -32,13 +32,13 @@ class Flat:
         floats = cls.of_floats(base).spans
         return cls(base, (name for name in floats if roles.get(name, role_of(name)) == "parameter"), space)
 
-    def change(self, model: Model) -> Array:
+    def change(self, model: Model, out: Array | None = None) -> Array:
         """Returns `model` minus the base, as one vector. It ignores tensors that the base doesn't have.
 
         Raises a `TensorError` if one of the base's is missing, or doesn't fit.
         """
         changes = self.changes(model)
-        change = self.space.empty(self.size)
+        change = self.space.empty(self.size) if out is None else out
         for span, values in changes:
             change[span] = values
         return change

@@ -48,6 +48,9 @@ class Summed(dict[str, Array]):
 class Owned(dict[str, Array]):
     """A model whose arrays nobody will change, so whoever is given it may keep them with no copy."""
 
+    damage: Callable[[], str | None] | None = None
+    """If the arrays lie in a file, this returns what is wrong with that by now, if anything is."""
+
 
 @cache
 def dtype_of(name: str) -> np.dtype[Any]:
@@ -97,11 +100,6 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 def read_only(array: Array) -> Array:
     array.flags.writeable = False
     return array
-
-
-def writable(model: Model) -> dict[str, Array]:
-    """Returns the model's own arrays if they can be changed, and else copies."""
-    return {name: array if array.flags.writeable else array.copy() for name, array in model.items()}
 
 
 def writable_copy(model: Model) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 
 from .model import Array, Model, Owned, dtype_of, specs_of, width_of
 from .space import PIECE, UNBOUNDED, Space, pieces
@@ -67,8 +68,10 @@ def without(model: Model, names: Container[str]) -> Model:
     kept = [name for name in model if name not in names]
     if isinstance(model, TensorSource):
         return Picked(dict.fromkeys(kept, model))
-    kind = Owned if isinstance(model, Owned) else dict
-    return kind({name: model[name] for name in kept})
+    rest = copy(model) if isinstance(model, Owned) else dict(model)
+    for name in model.keys() - kept:
+        del rest[name]
+    return rest
 
 
 def bytes_in(model: Model) -> int:

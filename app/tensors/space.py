@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from ..errors import StateError
 from ..files import as_state_error
-from .model import Array
+from .model import Array, Model
 
 Shape = int | tuple[int, ...]
 Make = Callable[[Shape, DTypeLike], Array]
@@ -114,6 +114,19 @@ UNBOUNDED = Space()
 def pieces(size: int, step: int = PIECE) -> Iterator[slice]:
     """Yields the spans that cut so many values into pieces."""
     return (slice(start, min(start + step, size)) for start in range(0, size, step))
+
+
+def writable(model: Model) -> dict[str, Array]:
+    """Returns arrays for a user to change: the model's own if they are writable and in memory, or copies."""
+    return {name: array if _is_ordinary(array) else array.copy() for name, array in model.items()}
+
+
+def _is_ordinary(array: Array) -> bool:
+    """An array on disk is slow to write to, and a forked child would share it."""
+    owner: Any = array
+    while isinstance(owner, (np.ndarray, memoryview)):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return array.flags.writeable and not isinstance(owner, ctypes.Array)
 
 
 def reserve(file: IO[bytes], size: int) -> None:

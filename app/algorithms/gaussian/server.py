@@ -156,13 +156,14 @@ class ClippedSum(Accumulator):
         self._multiplier = multiplier
         self._adaptive = adaptive
         self._total = floats.space.zeros(floats.size)
+        self._change = floats.space.empty(floats.size)  # taken now, since an unmasked sum must not be lost
         self._count = 0.0
         self._within = 0
 
     def add(self, update: Model, weight: float) -> None:
         """The weight is 1, or under a masking protocol the number of updates behind their mean."""
         self._shapes.check(specs_in(update))
-        change = self._floats.change(update)
+        change = self._floats.change(update, self._change)
         self._within += clip(change, self._bound)
         if weight != 1:
             change *= weight

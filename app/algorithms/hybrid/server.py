@@ -1,6 +1,7 @@
 import uuid
+from collections.abc import Collection
 
-from ...errors import Refusal
+from ...errors import Refusal, StateError
 from ...messages.requests import Accepted
 from ...rounds.job import Job
 from ...rounds.kernels import RoundKernel, assignment_to
@@ -30,15 +31,26 @@ class HybridRound(Round):
         self.name = uuid.uuid4().hex
         self.unrefined: Published | None = None
         self.refined: Model | None = None
-        self.was_pulled = False
+        self.workers: set[str] = set()
+        """Those who have pulled the aggregate."""
+        self._aggregate: Model | None = None
 
     @property
     def collecting(self) -> bool:
-        return self.unrefined is None
+        return self._aggregate is None
+
+    @property
+    def uploaders(self) -> Collection[str]:
+        return self.awaited if self.collecting else self.workers
 
     def tick(self, now: float) -> Outcome:
         if self.collecting:
-            return self._hand_over(super().tick(now), now)
+            outcome = super().tick(now)
+            if not isinstance(outcome, NewModel):
+                return outcome
+            self._aggregate = outcome.aggregate()
+        if self.unrefined is None:
+            return self._hand_over(now)
         if refined := self.refined:
             return NewModel(lambda: refined)
         return (
@@ -47,25 +59,30 @@ class HybridRound(Round):
 
     def start_clock(self, now: float) -> None:
         super().start_clock(now)
-        if not (self.collecting or self.was_pulled):
+        if not (self.collecting or self.workers):
             self.deadline = None
 
     def waits_for(self) -> str:
-        return super().waits_for() if self.collecting else "no worker has pushed its weights yet"
+        if self.collecting:
+            return super().waits_for()
+        if self.unrefined is None:
+            return "the server's disk has no room for the aggregate"
+        return "no worker has pushed its weights yet"
 
-    def _hand_over(self, outcome: Outcome, now: float) -> Outcome:
+    def _hand_over(self, now: float) -> Outcome:
         """Offers the worker the aggregate that a plain round would commit."""
-        if not isinstance(outcome, NewModel):
-            return outcome
-        aggregate = outcome.aggregate()
-        self.unrefined = Published({name: read_only(aggregate[name].view()) for name in aggregate})
+        aggregate = self._aggregate or {}
+        try:
+            self.unrefined = Published({name: read_only(aggregate[name].view()) for name in aggregate})
+        except StateError:
+            return WAITING
         self.start_clock(now)
         return Waiting(news=True)
 
 
 def _awaiting_worker(job: Job) -> HybridRound | None:
     round = job.round
-    if isinstance(round, HybridRound) and not round.collecting and round.refined is None:
+    if isinstance(round, HybridRound) and round.unrefined is not None and round.refined is None:
         return round
     return None
 
@@ -80,8 +97,10 @@ class PullWeightsKernel(RoundKernel):
         round = _awaiting_worker(job)
         if round is None or job.state != "running":
             return Aggregate(**assignment_to(None, job))
-        if not round.was_pulled:
-            round.was_pulled = True
+        is_first = not round.workers
+        round.workers.add(client)
+        job.presence.record_of(client)  # so that its upload is seen to move
+        if is_first:
             round.start_clock(job.clock())
         fields = assignment_to(round, job) | {"heartbeat": None}  # a worker holds no place
         return Aggregate(**fields, attempt=round.name, tensors=round.unrefined)

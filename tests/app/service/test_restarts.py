@@ -1,5 +1,6 @@
 """What a server that starts again makes of the uploads that it had."""
 
+import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import pytest
 from safetensors.numpy import save, save_file
 
 import kernelyard as ky
+from kernelyard.app.files import checksum
 from kernelyard.app.tensors.difference import difference
 
 SMALL, LARGE = 10, 300_000
@@ -183,3 +185,79 @@ def test_an_update_that_came_as_a_difference_is_replayed(restart, size):
     service = restart(size, rounds={"clients": 2})
     report(service, "b", 0, size)
     assert np.array_equal(service.model["w"], update["w"] / 2)
+
+
+def announced(caller, file, kernel="update_model", **message):
+    new = {"kernel": kernel, "message": message, "size": len(file), "checksum": checksum([file])}
+    return caller.post("uploads", json=new)
+
+
+def send(caller, upload, file, start, stop):
+    headers = {"Upload-Offset": str(start)}
+    assert caller.patch(f"uploads/{upload}", content=file[start:stop], headers=headers).is_success
+
+
+def test_a_users_own_file_among_the_uploads_is_left_alone(restart, write):
+    photo = write("state/uploads/photo.jpg", "mine")
+    restart(SMALL)
+    assert photo.read_text() == "mine"
+
+
+def test_a_buffered_update_outlives_a_pause_and_a_restart(restart):
+    service = restart(SMALL, protocol={"kind": "buffered", "size": 2})
+    assert report(service, "a", 1, SMALL) == 200
+    assert service.caller("boss", "admin").post("pause").is_success
+    assert restart(SMALL, protocol={"kind": "buffered", "size": 2}).status()["reported"] == 1
+
+
+def test_an_update_that_is_damaged_while_it_waits_is_never_committed(restart, caplog, until):
+    service = restart(LARGE, rounds={"clients": 2})
+    assert report(service, "a", 1, LARGE) == 200
+    with max(service.folder.glob("uploads/*"), key=lambda path: path.stat().st_size).open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\xbf")
+    assert report(service, "b", 1, LARGE) == 200
+    until(lambda: "was damaged on the server's disk" in caplog.text)
+    assert [report(service, name, 1, LARGE) for name in "ab"] == [200, 200]
+    assert (service.status()["iteration"], service.model["w"][-1]) == (1, 1)
+
+
+@pytest.mark.slow
+def test_an_unfinished_upload_keeps_its_place_over_a_restart_and_goes_with_its_iteration(restart, until):
+    file = save(w(2, LARGE))
+    caller = restart(LARGE, rounds={"clients": 1}).caller("a")
+    caller.start()
+    send(caller, announced(caller, file, iteration=1).json()["id"], file, 0, 1000)
+    service = restart(LARGE, rounds={"clients": 1})
+    assert service.caller("b").start()["state"] == "wait"
+    assert announced(service.caller("a"), file, iteration=1).json()["offset"] == 1000
+    service.drop("a")
+    assert report(service, "b", 1, LARGE) == 200
+    until(lambda: not list(service.folder.glob("uploads/*")))
+
+
+@pytest.mark.slow
+def test_a_workers_moving_upload_holds_the_deadline_back(restart):
+    service = restart(LARGE, rounds={"clients": 1, "deadline": 5}, protocol="hybrid")
+    assert report(service, "a", 1, LARGE) == 200
+    worker, file = service.caller("k", "worker"), save(w(2, LARGE))
+    attempt = json.loads(worker.post("pull_weights").headers["Kernelyard-Message"])["attempt"]
+    upload = announced(worker, file, "push_weights", attempt=attempt).json()["id"]
+    send(worker, upload, file, 0, 1000)
+    service.clock.advance(6)
+    send(worker, upload, file, 1000, None)
+    assert worker.post(f"push_weights?upload={upload}", json={"attempt": attempt}).status_code == 200
+
+
+@pytest.mark.slow
+def test_an_update_whose_token_is_revoked_on_its_way_does_not_count(restart, until):
+    service = restart(LARGE)
+    caller, file = service.caller("a"), save(w(1, LARGE))
+    caller.start()
+    with caller.begin(len(file), file[:1000]) as connection:
+        until(lambda: (service.status()["clients"]["a"]["transfer"] or {}).get("bytes"))
+        service.tokens.revoke("a")
+        until(lambda: service.status()["clients"]["a"]["state"] == "left")
+        connection.sendall(file[1000:])
+        assert b" 503 " in connection.recv(100)
+    assert service.status()["reported"] == 0

@@ -10,7 +10,7 @@ from hypothesis import given, strategies as st
 import kernelyard as ky
 from kernelyard.app.tensors.encoded import encode
 from kernelyard.app.tensors.source import reader_of
-from kernelyard.app.tensors.space import ClientSpace, Space
+from kernelyard.app.tensors.space import ClientSpace, Space, writable
 
 MEGABYTE = 1_000_000
 
@@ -70,3 +70,9 @@ def test_any_range_of_a_file_can_be_read(start, length):
 
 FILE = encode({"a": np.arange(300_001.0), "b": np.arange(333_333).astype("int16"), "c": np.zeros((0, 2))})
 WHOLE = b"".join(FILE)
+
+
+def test_a_user_is_given_arrays_in_memory(tmp_path):
+    on_disk, in_memory = Space(0, tmp_path).zeros(MEGABYTE), np.zeros(3)
+    given = writable({"a": np.frombuffer(on_disk.data)[1:], "b": in_memory})
+    assert (np.shares_memory(given["a"], on_disk), given["b"] is in_memory) == (False, True)
