@@ -24,8 +24,8 @@ from ..messages.requests import (
     StartJob,
     UpdateModel,
 )
-from ..tensors.difference import bytes_in
 from ..tensors.encoded import Encoded, encode
+from ..tensors.source import bytes_in
 from ..tensors.wire import decode
 from .connection import Connection
 from .differences import Differences

@@ -57,6 +57,8 @@ class Exchange:
         """Takes the first step, whose request is given these tensors, and any more that need no wait."""
 
         def proceed_unless_coded() -> None:
+            if not tensors.model:
+                tensors.decode(self._dispatcher.coordinator.space)
             if is_difference(tensors.model):
                 self._admit()  # restoring it is the work of a whole model
             else:

@@ -1,6 +1,6 @@
 """A request's message and its tensors, as they have arrived."""
 
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -11,9 +11,12 @@ from ..errors import Refusal, SettingsError, TensorError
 from ..files import checksum
 from ..messages.requests import Request
 from ..tensors.model import Model, Owned
+from ..tensors.space import Space
 from ..tensors.wire import decode
 
 M = TypeVar("M", bound=BaseModel)
+
+_MAX_KEYS = 100
 
 
 def takes_tensors(kind: type[BaseModel]) -> bool:
@@ -23,7 +26,10 @@ def takes_tensors(kind: type[BaseModel]) -> bool:
 def message_of(kind: type[M], text: bytes | str, place: str) -> M:
     """Reads a message, still without tensors. If it is malformed, a `Refusal` names its `place`."""
     try:
-        return validate(kind, from_json(text or "{}") | ({"tensors": None} if takes_tensors(kind) else {}))
+        fields = from_json(text or "{}") | ({"tensors": None} if takes_tensors(kind) else {})
+        if len(fields) > _MAX_KEYS:  # each unknown one would be explained, which takes long
+            raise Refusal("malformed", f"the message in {place} has more than {_MAX_KEYS} keys")
+        return validate(kind, fields)
     except SettingsError as error:
         raise Refusal("malformed", f"in {place}, {error.problems[0]!s:.400}") from None
     except (ValueError, TypeError) as error:
@@ -39,17 +45,17 @@ class Received:
         self.checksum = checksum([data])
         self.is_logged = False
         """True once the log of updates has taken it over, and will delete it."""
+        self.model: Model = {}
+        """Its tensors once they are decoded, or those that they stand for."""
 
-    @cached_property
-    def model(self) -> Model:
-        """Its tensors, or those that they stand for. Raises a `Refusal` if the file is malformed."""
+    def decode(self, space: Space) -> None:
+        """Sets `model`. Raises a `Refusal` if the file is malformed."""
         try:
-            model = Owned(decode(self.data))
+            self.model = model = Owned(decode(self.data, space))
         except TensorError as error:
             raise Refusal("malformed", str(error)) from None
         if self.staged:
             model.damage = partial(_damage, self.staged, self.data, self.checksum)
-        return model
 
     def within(self, request: Request) -> Request:
         return request.model_copy(update={"tensors": self.model})

@@ -236,6 +236,7 @@ class UpdateLog:
         job = self._coordinator.job
         try:
             request = message_of(dispatcher.kernels[entry.kernel].request, entry.message, entry.kernel)
+            tensors.decode(self._coordinator.space)
             if is_difference(tensors.model):
                 base = job.stages.package if job.stages.steps else job.commit.model
                 tensors.model = restore(tensors.model, base, self._coordinator.space)

@@ -19,7 +19,7 @@ from ..pool import Pool
 from .encoded import Published
 from .model import Array, Model, Owned, dtype_of, read_only, width_of
 from .planes import Plane, from_planes, to_planes
-from .source import bytes_in as bytes_in, reader_of, specs_in
+from .source import reader_of, specs_in
 from .space import UNBOUNDED, Space, pieces
 from .spec import FLOATS, INTEGERS, TensorSpec
 
