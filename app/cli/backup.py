@@ -11,7 +11,7 @@ from ..errors import StateError
 from ..files import only_writer
 from ..state.backup import copy_documents, copy_job
 from ..state.folder import FolderStore
-from ..state.store import AUDIT, StateStore
+from ..state.store import AUDIT, BUDGET_GOES_BACK, StateStore
 from ..state.summary import Summary
 from .output import Report
 from .stored import draft_beside, put_in_place
@@ -48,6 +48,8 @@ def backup(container: Container, dest: Path, without_tables: bool) -> Report:
     named = {key.split(".")[1] for key in stored if key.startswith("tables.")} | {*container.checked().tables}
     if left_out := (named | {table.name for table in _tables_in(store)}) - {table.name for table in tables}:
         notes.append(f"These tables are not in the copy: {', '.join(sorted(left_out))}.")
+    if container.checked().privacy or stored.get("privacy.kind"):
+        notes.append(f"{BUDGET_GOES_BACK}.")
     summary = (
         f"Copied the job at iteration {iterations[-1]} to {dest}. To resume it, set job.state_dir to that"
     )

@@ -59,8 +59,12 @@ class Archive:
             raise self._another_job(f"its tensors differ: {error}") from None
         self.job = manifest.job
         self._latest = snapshot.iteration
-        noted = max((line["iteration"] for line in self._store.lines(HISTORY)), default=0)
-        if snapshot.iteration > noted:  # a crash came between the commit and its line
+        # An iteration is made twice if its first commit was moved away, so the time tells them apart.
+        noted = {(line["iteration"], line["time"]) for line in self._store.lines(HISTORY)}
+        if (
+            snapshot.iteration,
+            manifest.record.time,
+        ) not in noted:  # a crash came between the commit and its line
             self._store.append(HISTORY, manifest.record.model_dump())
         return snapshot
 

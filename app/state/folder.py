@@ -16,7 +16,7 @@ from ..tensors.wire import decode
 from .commits import MODEL, read_commit, write_commit
 from .journals import append_lines, read_lines
 from .seals import BrokenSeal, DamageError, check_tensors, seal_json, unseal_json, write_sealed_tensors
-from .store import RECORDS, Snapshot, StateStore
+from .store import BUDGET_GOES_BACK, RECORDS, Snapshot, StateStore
 
 logger = logging.getLogger("kernelyard")
 
@@ -91,10 +91,8 @@ class FolderStore(StateStore):
             except DamageError as error:
                 if not place.exists():
                     return None
-                others = [other for other in self.iterations() if other != iteration]
-                outcome = f"resume from iteration {others[-1]}" if others else "start afresh"
-                advice = f"Restore it from a backup, or move {place} away to {outcome}"
-                raise DamageError(f"{error}. {advice}") from None
+                advice = f"Restore it from a backup, or move {place} away to {self._without(iteration)}"
+                raise DamageError(f"{error}. {advice}. {BUDGET_GOES_BACK}") from None
 
     def model_path(self, iteration: int) -> Path:
         return self._place_of(iteration) / MODEL
@@ -116,17 +114,17 @@ class FolderStore(StateStore):
         values, damage = self._read_journal(journal)
         if damage and damage not in self._named_damage:
             self._named_damage.add(damage)
-            logger.error("%s, and left out. Restore it from a backup, or delete it", damage)
+            logger.error("%s, and left out. Restore that line, or delete it", damage)
         return values
 
     def all_lines(self, journal: str) -> list[Any]:
         values, damage = self._read_journal(journal)
         if damage and journal in RECORDS:
-            raise DamageError(f"{damage}. Restore it from a backup, or delete it to go on without it")
+            raise DamageError(f"{damage}. Restore that line, or delete it to go on without it")
         if damage:
             raise DamageError(
                 f"{damage}, and the job isn't safe without it. "
-                "Restore that line from a backup, or start a new job from `kernelyard export`"
+                f"Restore that line, or start a new job from `kernelyard export`. {BUDGET_GOES_BACK}"
             )
         return values
 
@@ -207,6 +205,13 @@ class FolderStore(StateStore):
 
     def _place_of(self, iteration: int) -> Path:
         return self._commits / f"{iteration:06}"
+
+    def _without(self, iteration: int) -> str:
+        """Says what the job would do if a commit were moved away."""
+        others = [other for other in self.iterations() if other != iteration]
+        if not others:
+            return "start afresh, which also replaces the best model"
+        return f"resume from iteration {others[-1]}" if others[-1] < iteration else "go on without it"
 
     def _read_journal(self, journal: str) -> tuple[list[Any], str | None]:
         """Returns the sound values, and a text that names the damaged lines if there are any."""

@@ -24,6 +24,12 @@ AUDIT = "audit"
 RECORDS = (HISTORY, EVALUATIONS, AUDIT)
 """The journals that tell what happened. Any other is a protocol's, whose safety rests on every line."""
 
+BUDGET_GOES_BACK = (
+    "If a private job goes back to an earlier commit or starts anew, its spent budget goes back with it, "
+    "so count what it had spent since"
+)
+"""Ends any advice to restore a backup or to move a commit away, since the commits hold that budget."""
+
 
 class Manifest(BaseModel, frozen=True):
     """Says which job a commit belongs to, and how it came about. A store keeps it as JSON."""
@@ -159,7 +165,7 @@ class StateStore(Configurable, ABC):
         """Returns the error for a document that can't be used."""
         where = self.document_path(name) or f"{name} in {self}"
         advice = "Restore it from a backup, or move it away to go on without it"
-        return DamageError(f"{where} is damaged: {reason}. {advice}")
+        return DamageError(f"{where} is damaged: {reason}. {advice}. {BUDGET_GOES_BACK}")
 
     def check_latest(self, latest: int | None, expected: int | None) -> None:
         """Raises a `StateError` if a commit would not follow the one that its job knows of."""

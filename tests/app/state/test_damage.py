@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 import xxhash
 from safetensors import safe_open
+from safetensors.numpy import save_file
 
 import kernelyard as ky
 from kernelyard.app.messages.commit import Record
+from kernelyard.app.state.archive import Archive
 from kernelyard.app.state.folder import FolderStore
 from kernelyard.app.state.store import Manifest
 from kernelyard.app.state.tokens import Tokens
@@ -69,6 +71,26 @@ def test_any_damage_to_a_commit_is_named(store, name, damages):
         store.latest()
 
 
+def test_advice_says_what_moving_a_commit_away_does_and_what_it_costs(store):
+    def advice(iteration):
+        (store.folder / f"commits/{iteration:06}/commit.json").unlink(missing_ok=True)
+        with pytest.raises(ky.StateError, match="its spent budget goes back with it") as refusal:
+            store.snapshot(iteration)
+        return str(refusal.value)
+
+    assert "away to go on without it" in advice(0)
+    assert "away to resume from iteration 0" in advice(1)
+    (store.folder / "commits/000000").rename(store.folder / "away")
+    assert "away to start afresh, which also replaces the best model" in advice(1)
+
+
+def test_a_commit_that_was_made_again_gets_its_own_line_after_a_crash(store):
+    store.append("history", Record(iteration=1, time=0.5, clients=["moved-away"]).model_dump())
+    for _ in range(2):
+        Archive(store, ky.Settings()).resume(MODEL)
+    assert [line["time"] for line in store.lines("history")] == [0.5, 1]
+
+
 def test_a_commit_under_another_number_is_refused(store):
     (store.folder / "commits/000000").rename(store.folder / "commits/000002")
     with pytest.raises(ky.StateError, match="is that of iteration 0"):
@@ -79,7 +101,7 @@ def test_a_commit_under_another_number_is_refused(store):
 def test_any_flipped_bit_in_a_document_is_named(store, name):
     store.put(name, [b'{"reason": "x"}'] if name.endswith("json") else encode(MODEL))
     for _ in flips(store.folder / name):
-        with pytest.raises(ky.StateError, match=f"{name} is damaged"):
+        with pytest.raises(ky.StateError, match=f"{name} is damaged.*spent budget"):
             store.get(name)
 
 
@@ -91,7 +113,7 @@ def test_any_flipped_bit_in_a_protocols_journal_is_named_or_harmless(store):
         if place == path.stat().st_size - 1:
             assert store.lines("unmasked") == lines
         else:
-            with pytest.raises(ky.StateError, match=r"line \d of .*unmasked.jsonl is damaged"):
+            with pytest.raises(ky.StateError, match=r"line \d of .*unmasked.jsonl is damaged.*spent budget"):
                 store.lines("unmasked")
 
 
@@ -188,3 +210,32 @@ def test_what_a_crash_left_behind_is_removed_by_the_next_owner(store, write):
     paths = [write(name, "") for name in left]
     with store.owned():
         assert [path for path in paths if path.exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", ["2GiB", "1MiB"])
+def test_a_running_job_reads_neither_its_first_model_nor_its_commits_again(build, tmp_path, memory):
+    def spoil(path):
+        with path.open("r+b") as file:
+            file.write(b"\x41" * path.stat().st_size)
+
+    def step(model, plan):
+        return ky.Update({"w": model["w"] + 1, "frozen": model["frozen"]})
+
+    start = tmp_path / "start.safetensors"
+    save_file({name: np.zeros(300_000, "float32") for name in ("w", "frozen")}, start)
+    container = build(
+        job={"model": start},
+        rounds={"clients": 1},
+        compute={"memory": memory},
+        rules=[{"match": "frozen", "freeze": True}],
+    )
+    for iteration in 1, 2:  # the second run resumes
+        with Federation(container, None, tmp_path / "state") as federation:
+            sound = start.read_bytes()
+            spoil(start)
+            for path in tmp_path.glob("state/commits/*/*"):
+                spoil(path)
+            model = federation.iterate({"a": step}).model
+            assert [set(model[name].tolist()) for name in ("w", "frozen")] == [{iteration}, {0}]
+        start.write_bytes(sound)
