@@ -20,11 +20,13 @@ logger = logging.getLogger("kernelyard")
 
 def matched(names: Names, given: Collection[str], federated: Collection[str]) -> dict[str, str]:
     """Maps each given name that isn't a leftover to the module's own. A `TensorError` names any misfit."""
-    matches = {name: own for name in given if (own := names.own(name))}
+    prefix = names.prefix_in(given)
+    inside = {name: name.removeprefix(prefix) for name in given if name.startswith(prefix)}
+    matches = {name: own for name, plain in inside.items() if (own := names.own(plain))}
     found = set(matches.values())
     missing = [name for name in federated if name not in found and not names.may_be_absent(name)]
-    for name in given:
-        if name not in matches and not names.is_leftover(name):
+    for name, plain in inside.items():
+        if name not in matches and not names.is_leftover(plain):
             raise TensorError(
                 f"the module has no tensor {name!r:.200}. {suggest(name, missing or federated, 5)}"
             )

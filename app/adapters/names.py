@@ -1,14 +1,17 @@
 """Matches the names in a checkpoint with those of a PyTorch module."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
 
-_WRAPPERS = re.compile(r"(^|(?<=\.))_orig_mod\.|^module\.")
-"""What `torch.compile` and `DistributedDataParallel` add to names."""
+from ..errors import TensorError
+
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+"""What `torch.compile` and `DistributedDataParallel` add to names, in either order."""
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -72,6 +75,24 @@ class Names:
         if name in self.saved_by_peft:
             return self.saved_by_peft[name]
         return next((self._plain[form] for form in self._forms_of(name) if form in self._plain), None)
+
+    def prefix_in(self, given: Collection[str]) -> str:
+        """Returns the prefix under which a checkpoint holds the module, or "" if it needs none or has none.
+
+        A trainer such as Lightning's keeps the module as an attribute, and saves it under that name.
+        """
+        if any(map(self.own, given)):
+            return ""
+        parts = (name.partition(".") for name in given)
+        counts = Counter(f"{head}." for head, _, rest in parts if self.own(rest))
+        most = max(counts.values(), default=0)
+        prefixes = sorted(prefix for prefix, count in counts.items() if count == most)
+        if len(prefixes) > 1:
+            raise TensorError(
+                f"both {prefixes[0]!r:.100} and {prefixes[1]!r:.100} hold the module's tensors. "
+                "Save one state_dict() alone"
+            )
+        return prefixes[0] if prefixes else ""
 
     def is_leftover(self, name: str) -> bool:
         """Tells whether the module's library passes over this tensor of a checkpoint.

@@ -62,7 +62,9 @@ def model_and_files(config: Sequence[str]) -> tuple[list[str], list[str]]:
     from ...config.loading import PRESETS
     from ..tensors.checkpoints.finding import SUFFIXES, shards_of
 
-    models = [name for name in config if name.endswith(SUFFIXES) or (isdir(name) and name not in PRESETS)]
+    models = [
+        name for name in config if name.lower().endswith(SUFFIXES) or (isdir(name) and name not in PRESETS)
+    ]
     for other in models[1:]:
         if {*map(abspath, shards_of(Path(other)))} != {*map(abspath, shards_of(Path(models[0])))}:
             raise TensorError(

@@ -14,7 +14,7 @@ from ..messages.task import WEIGHTS, as_task_error
 from ..rounds.best import read_best
 from ..state.store import StateStore
 from ..state.summary import Summary
-from ..tensors.checkpoints.finding import SAFETENSORS, SUFFIXES, shards_of
+from ..tensors.checkpoints.finding import SAFETENSORS, SUFFIXES
 from ..tensors.checkpoints.reading import dropped_names
 from ..tensors.files import write_model
 from ..tensors.model import Model, name_of
@@ -51,7 +51,7 @@ def export(container: Container, out: Path, commit: int | str, force: bool) -> R
                 else:
                     task.to_folder(model, draft)
         else:
-            write_model(draft / WEIGHTS, _with_tied_names(model, source))
+            write_model(draft / WEIGHTS, _with_tied_names(model, source, notes))
             notes.append(
                 "The settings name no task, so the tensors keep the names that they have in the job."
             )
@@ -102,16 +102,20 @@ def _chosen(store: StateStore, commit: int | str) -> tuple[int, Model]:
     raise StateError(f"{store} doesn't keep iteration {commit}. It has {', '.join(map(str, kept)) or 'none'}")
 
 
-def _with_tied_names(model: Model, source: Path | None) -> Model:
-    ties = dropped_names(source) if source else {}
-    return {name: model[kept] for name, kept in ties.items() if kept in model and name != "format"} | dict(
-        model
-    )
+def _with_tied_names(model: Model, source: Path | None, notes: list[str]) -> Model:
+    """Adds the names that the first checkpoint left out. The commit is exported even if that is spoilt."""
+    try:
+        ties = dropped_names(source) if source else {}
+    except TensorError as error:
+        notes.append(f"Any tied weight has only one of its names, since {error}.")
+        return model
+    tied = {name: model[kept] for name, kept in ties.items() if kept in model and name != "format"}
+    return tied | dict(model)
 
 
 def _complete(draft: Path, source: Path | None, model: Model) -> None:
     """Carries over the configuration and the tokenizer of the checkpoint that the job began with."""
-    folder = source and (source if source.is_dir() else next(iter(shards_of(source))).parent)
+    folder = source and (source if source.is_dir() else source.parent)
     if folder and any((folder / name).is_file() for name in (_CONFIG, _ADAPTER_CONFIG)):
         is_an_adapter = (folder / _ADAPTER_CONFIG).is_file() and not (folder / _CONFIG).is_file()
         if is_an_adapter and (draft / WEIGHTS).exists():

@@ -10,7 +10,7 @@ from ...errors import TensorError
 
 SAFETENSORS = ".safetensors"
 NPZ = ".npz"
-TORCH = (".pt", ".pth", ".bin", ".ckpt")
+TORCH = (".pt", ".pth", ".pth.tar", ".bin", ".ckpt")
 INDEX = ".index.json"
 SUFFIXES = (SAFETENSORS, NPZ, *TORCH, INDEX)
 
@@ -41,6 +41,8 @@ def shards_of(path: Path) -> Shards:
     """Returns all the files of the checkpoint that a path stands for. A `TensorError` says what is amiss."""
     try:
         path = _main_file_in(path) if path.is_dir() else path
+        if "*" in path.name and not path.exists():
+            raise TensorError(f"{path} is a pattern, which isn't expanded. Name the folder, or any one shard")
         if not path.is_file():
             raise TensorError(f"{path} can't be read: {'it is not a' if path.exists() else 'no such'} file")
         shards = _listed_in(path) if path.suffix == ".json" else {file: set() for file in _series_of(path)}

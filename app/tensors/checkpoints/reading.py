@@ -58,7 +58,7 @@ def _read_file(path: Path, space: Space) -> dict[str, Array]:
         raise TensorError(f"{path} can't be read: {error}") from None
     if data[: len(_LFS_POINTER)] == _LFS_POINTER:
         raise TensorError(f"{path} is only a pointer to a file. Fetch that with `git lfs pull`")
-    if path.suffix.lower() in (NPZ, *TORCH) and not _starts_as_safetensors(data):
+    if path.name.lower().endswith((NPZ, *TORCH)) and not _starts_as_safetensors(data):
         from .archives import read_npz, read_torch
 
         return read_npz(path, space) if path.suffix.lower() == NPZ else read_torch(path)

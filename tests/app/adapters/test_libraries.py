@@ -118,6 +118,10 @@ SAVERS = {
     "wrapped.pth": lambda module, path: torch.save(
         {"epoch": 3, "optimizer": {}, "state_dict": module.state_dict(prefix="module._orig_mod.")}, path
     ),
+    "compiled.pth.tar": lambda module, path: torch.save(module.state_dict(prefix="_orig_mod.module."), path),
+    "lightning.ckpt": lambda module, path: torch.save(
+        {"state_dict": module.state_dict(prefix="net.") | {"loss.weight": torch.ones(2)}, "epoch": 1}, path
+    ),
 }
 
 
@@ -130,6 +134,19 @@ def test_tied_weights_train_and_come_back_for_a_strict_load(job, make, name):
     kernelyard("export", "job.yaml", "out.safetensors")
     (loaded := make()).load_state_dict(safetensors.load_file("out.safetensors"), strict=True)
     assert_same(loaded, add(start, 2))
+
+
+def test_a_trainers_prefix_hides_no_misfit(job):
+    state = (start := gpt()).state_dict(prefix="net.")
+    job(gpt, "start.ckpt")
+    for more, message in [
+        (start.state_dict(prefix="ema."), "both 'ema.' and 'net.' hold the module's tensors"),
+        (gpt(n_layer=3).state_dict(prefix="net."), "has no tensor 'net.transformer.h.2."),
+    ]:
+        torch.save({"state_dict": state | more}, "start.ckpt")
+        assert message in kernelyard("check", "job.yaml", status=2)
+    torch.save({"state_dict": state}, "start.ckpt")
+    kernelyard("check", "job.yaml")
 
 
 @pytest.mark.parametrize("make", [gpt, vit, mixtral])

@@ -132,6 +132,24 @@ def test_a_backup_is_cut_to_its_commit_and_keeps_secrets_secret(running, write, 
         assert (again.iterate({"a": step}).model["w"][0], again.job.best.iteration) == (5, 1)
 
 
+def test_a_commit_is_exported_though_the_first_checkpoint_is_spoilt(running, write):
+    write("start/config.json", "{}")
+    write("start/model-00001-of-00002.safetensors", "")
+    output = kernelyard("export", "state", "out", "--set", "job.model=start/model-00001-of-00002.safetensors")
+    assert "lacks the shard" in output
+    assert (load_file("out/model.safetensors")["w"][0], os.path.exists("out/config.json")) == (4, True)
+
+
+@pytest.mark.slow
+def test_only_a_private_jobs_backup_warns_of_its_budget(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("remembering.py", REMEMBERING)
+    write("job.yaml", "job: {task: 'remembering:Remembering', iterations: 1}\nrounds: {clients: 2}")
+    for name, privacy in ("plain", "null"), ("private", "{clip: 1, epsilon: 8}"):
+        kernelyard("run", "job.yaml", "--set", f"job.state_dir={name}", "--set", f"privacy={privacy}")
+        assert ("spent budget" in kernelyard("backup", name, f"{name}-copy")) == (name == "private")
+
+
 def test_a_shared_enrolment_is_copied_too(running, tmp_path):
     token = Tokens(store_at(tmp_path / "shared")).issue("a")
     kernelyard("backup", "state", "copy", "--set", "server.enrolment=shared")

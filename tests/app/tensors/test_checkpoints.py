@@ -46,6 +46,16 @@ def test_shards_need_no_index_but_none_may_be_missing(sharded):
         read_checkpoint(sharded)
 
 
+def test_a_pattern_is_told_from_a_missing_file(sharded):
+    with pytest.raises(ky.KernelyardError, match="Name the folder, or any one shard"):
+        read_checkpoint(sharded / "model-*.safetensors")
+
+
+def test_a_suffix_in_capitals_names_a_checkpoint_too(write):
+    path = write("MODEL.SAFETENSORS", save({"a": np.ones(1)}))
+    assert values(container_for([str(path)], []).first_model()) == {"a": [1]}
+
+
 def test_two_checkpoints_are_never_taken_for_one(write, tmp_path):
     paths = [str(write(f"{name}.safetensors", save({name: np.ones(1)}))) for name in "ab"]
     with pytest.raises(ky.KernelyardError, match="are not shards of one checkpoint"):
