@@ -55,6 +55,7 @@ def test_help_loads_nothing_heavy(shell):
 
 def test_explain_reads_only_the_header_of_a_file(report, tmp_path):
     header = json.dumps({"big": {"dtype": "F32", "shape": [2**33], "data_offsets": [0, 2**35]}}).encode()
+    header += b" " * (-len(header) % 8)  # as writers pad it; an unpadded file is copied to align it
     with (tmp_path / "big.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + 2**35)
