@@ -36,6 +36,7 @@ Direction = Literal["upload", "download"]
 _CODING_RATE = 500e6  # bytes a second on one thread, at the least, to code or to restore
 _MAX_SLOWDOWN = 4  # the load is an average of the past, so it is trusted only so far
 _MIN_MEASURED = 1 << 15  # bytes; fewer arrive in one burst
+_CORES = os.cpu_count() or 1
 _RATES = 4
 _BEST_SAVING = 0.8  # of a model that is trained all over
 _PROBE_EVERY = 32  # downloads
@@ -197,4 +198,4 @@ class Differences:
 
 def _slowdown() -> float:
     """A machine with more work than cores makes a link look slow, and would slow the coding too."""
-    return min(_MAX_SLOWDOWN, max(1, os.getloadavg()[0] / (os.cpu_count() or 1)))
+    return min(_MAX_SLOWDOWN, max(1, os.getloadavg()[0] / _CORES))

@@ -146,7 +146,8 @@ class Differences:
     def _version_of(self, model: Published) -> Version:
         job = self._coordinator.job
         round = job.round
-        crowd = max(1, len(round.selected) if round else 1) / self._threads
+        spare_threads = max(1, self._threads - 1)  # the transfers themselves keep one core busy
+        crowd = max(1, len(round.selected) if round else 1) / spare_threads
         # The length of a difference tells something of the update, and no privacy bound covers that.
         return Version(checksum=checksum_of(model), crowd=crowd, uploads=not job.stages.withholds)
 

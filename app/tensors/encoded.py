@@ -16,6 +16,7 @@ BLOCK = 1 << 20
 FOR_PYTORCH = {"format": "pt"}
 """transformers refuses a file whose metadata doesn't say this."""
 
+_MAX_PARTS = 12  # in a block; for more, one copy costs less than a write for each
 _MAX_JOINED = 8
 
 
@@ -32,7 +33,7 @@ class Encoded:
         self._header = header_of(self._specs, metadata)
         sizes = (spec.size * width_of(spec) for spec in self._specs)
         self._starts = list(accumulate(sizes, initial=len(self._header)))
-        self._joined: dict[int, memoryview] = {}
+        self._joined: dict[int, list[memoryview]] = {}
         self.size = self._starts[-1]
         """The file's length in bytes."""
 
@@ -46,10 +47,14 @@ class Encoded:
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """Yields the bytes from `start` up to `stop`."""
         stop = self.size if stop is None else min(stop, self.size)
-        for first in range(start - start % BLOCK, stop, BLOCK):
-            yield self._block(first)[max(0, start - first) : stop - first]
+        reached = start - start % BLOCK
+        for first in range(reached, stop, BLOCK):
+            for part in self._block(first):
+                if piece := part[max(0, start - reached) : max(0, stop - reached)]:
+                    yield piece
+                reached += len(part)
 
-    def _block(self, start: int) -> memoryview:
+    def _block(self, start: int) -> list[memoryview]:
         """Wide dtypes come first and the header is padded, so a block never cuts a value in two."""
         if start in self._joined:
             return self._joined[start]
@@ -64,9 +69,9 @@ class Encoded:
             values = self._read(spec.name, slice(first // width, last // width))
             parts.append(values.ravel().view(np.uint8).data)
             index += 1
-        if len(parts) == 1:
-            return parts[0]
-        block = memoryview(b"".join(parts))
+        if len(parts) <= _MAX_PARTS and self.size > BLOCK:
+            return parts
+        block = [memoryview(b"".join(parts))]
         if len(self._joined) < _MAX_JOINED:
             self._joined[start] = block
         return block

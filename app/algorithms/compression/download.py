@@ -62,7 +62,7 @@ def restore(download: Model, space: Space) -> dict[str, Array]:
     for key, codes in download.items():
         if key.startswith(PREFIX) and not key.startswith(f"{PREFIX}scales:"):
             dtype, _, name = key.removeprefix(PREFIX).partition(":")
-            scales = download.get(f"{PREFIX}scales:{name}", ())
+            scales = download.get(f"{PREFIX}scales:{name}")
             if dtype not in FLOATS or codes.dtype != np.int8 or np.shape(scales) != (groups_in(codes.size),):
                 raise TensorError(f"tensor {key!r:.200} of the download doesn't fit its scales")
             specs.append(TensorSpec(dtype, codes.shape, name))
