@@ -60,7 +60,7 @@ def only_writer(folder: Path, what: str, advice: str = "") -> Iterator[None]:
 
     If the lock is taken, it raises a `StateError` that names `what` holds it, and ends with `advice`.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = FileLock(folder / "lock", blocking=False, thread_local=False)
     try:
         lock.acquire()

@@ -26,6 +26,7 @@ _IDLE = 2.0  # after so many seconds, a server may have closed the connection
 _CONNECTING = 30.0
 _SILENCE = 120.0  # a server may hold a request for the wait, and then for a commit
 _PIECE = 1 << 20  # a socket's timeout is for a whole write, so a slow link needs small ones
+_WHO_ELSE = "so it may be no Kernelyard service, or a proxy or a login page may have answered"
 
 
 class Connection:
@@ -86,7 +87,9 @@ class Connection:
             if isinstance(error, HTTPException):
                 raise ConnectionError(repr(error)) from error
             if isinstance(error, ValueError | TensorError):
-                raise ConnectionFailed(f"{self} gave a reply that can't be read: {error}") from error
+                raise ConnectionFailed(
+                    f"{self} gave a reply that can't be read, {_WHO_ELSE}: {error}"
+                ) from error
             raise
 
     def close(self) -> None:

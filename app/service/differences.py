@@ -199,5 +199,3 @@ class Differences:
             return restore(coded, base, self._coordinator.space, self._threads)
         except TensorError as error:
             raise Refusal("malformed", str(error)) from None
-        except StateError as error:
-            raise Refusal("unavailable", str(error), 1) from None

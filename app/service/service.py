@@ -24,7 +24,6 @@ from ..messages.task import Task
 from ..rounds.coordinator import Coordinator
 from ..rounds.dispatcher import Dispatcher
 from ..rounds.observer import Observe
-from ..state.staging import FolderStaging
 from ..state.store import StateStore
 from ..state.tokens import Tokens
 from ..tensors.model import Array, Model
@@ -89,7 +88,7 @@ class Service:
         self._authenticator = authenticator
         self._metrics = metrics
         dispatcher = dispatchers(coordinator)
-        self._engine = Engine(dispatcher, Inbox(FolderStaging(store.folder), dispatcher, tokens))
+        self._engine = Engine(dispatcher, Inbox(store.staging(), dispatcher, tokens))
         self._routes = routes_of(self._engine, Bodies(self._engine, settings.server.stall), metrics, page)
 
     def __enter__(self) -> Self:

@@ -137,6 +137,7 @@ class FolderStore(StateStore):
         draft = path.with_name(f"{path.name}.{os.getpid()}-{threading.get_ident()}{_DRAFT}")
         with as_state_error(f"write {path}"):
             if not path.parent.exists():
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 sync_folder(self.folder)
             try:

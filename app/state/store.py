@@ -15,6 +15,7 @@ from ..errors import StateError
 from ..messages.commit import Record
 from ..tensors.model import Model
 from .seals import DamageError
+from .staging import FolderStaging, Staging
 
 FORMAT: Final = 2
 
@@ -71,6 +72,10 @@ class StateStore(Configurable, ABC):
     def folder(self) -> Path | None:
         """A lasting folder on this machine, for tables and scratch files, if the store has one."""
         return None
+
+    def staging(self) -> Staging:
+        """Returns the place where a service keeps uploads. By default that is in `folder`."""
+        return FolderStaging(self.folder)
 
     @abstractmethod
     def owned(self) -> AbstractContextManager[object]:

@@ -73,7 +73,7 @@ class Space:
     def new_file(self) -> IO[bytes]:
         """Returns an open file that has no name."""
         if self.folder:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return tempfile.TemporaryFile(dir=self.folder)
 
     def _new(self, make: Make, shape: Shape, dtype: DTypeLike) -> Array:

@@ -3,11 +3,11 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
 import pytest
+from benchmarks.harness import Watch
 from safetensors.numpy import load, save, save_file
 
 import kernelyard as ky
@@ -32,16 +32,14 @@ def test_peak_memory_is_a_fixed_number_of_copies(tmp_path, spawn, port):
         )
         flags = [word for setting in (*settings, f"server.port={port}") for word in ("--set", setting)]
         server = spawn("kernelyard", "serve", "model.safetensors", *flags)
-        with ThreadPoolExecutor(clients) as pool:
+        with Watch(server.pid) as watch, ThreadPoolExecutor(clients) as pool:
             list(
                 pool.map(
                     lambda n: len(ky.Client(f"http://127.0.0.1:{port}", str(n), patience=30).run(echo)),
                     range(clients),
                 )
             )
-        peaks.append(
-            int(Path(f"/proc/{server.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-        )
+        peaks.append(watch.megabytes * 1e6)
         server.kill()
         server.wait()
     # A connection's own buffers take up to half a megabyte, whatever the model's size.

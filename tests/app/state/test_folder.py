@@ -166,3 +166,12 @@ def test_the_last_evaluation_is_on_disk_while_a_finished_job_stays_open(build, t
         federation.iterate({"a": train})
         federation.call("a", PushMetrics(iteration=1, metrics={"loss": 2}))
         assert json.loads((tmp_path / "evaluations.jsonl").read_text())["metrics"] == {"loss": 2}
+
+
+@pytest.mark.parametrize("first", ["token", "job"])
+def test_a_new_state_folder_is_closed_to_other_users(build, tmp_path, first):
+    container = build(job={"state_dir": tmp_path / "new"})
+    if first == "token":
+        container.tokens().issue("a")
+    with container.state_store().owned():
+        assert (tmp_path / "new").stat().st_mode & 0o777 == 0o700
