@@ -79,6 +79,7 @@ main()
         ("schema", None),
     ],
 )
+@pytest.mark.slow
 def test_a_missing_extra_is_named_and_troubles_nothing_else(shell, arguments, extra):
     done = shell("python", "-c", BARE, *arguments.split(), status=2 if extra else 0)
     assert f"its `{extra}` extra" in done.stderr.splitlines()[-1] if extra else "top_k" in done.stdout

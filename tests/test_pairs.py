@@ -108,7 +108,9 @@ def assert_trained(model, features):
     assert model["turns"] == (0 if "privacy" in features else ITERATIONS)
 
 
-@pytest.mark.parametrize("pair", PAIRS, ids="-".join)
+@pytest.mark.parametrize(
+    "pair", [pytest.param(pair, marks=[pytest.mark.slow] * ("dask" in pair)) for pair in PAIRS], ids="-".join
+)
 def test_two_features_work_together_across_a_resume_or_are_refused(container, pair):
     if pair[1] in REFUSED.get(pair[0], ""):
         with pytest.raises(ky.SettingsError, match="can't work"):

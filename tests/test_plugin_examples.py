@@ -25,6 +25,7 @@ def example(build, monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_it_is_short_uses_only_public_names_and_passes_its_contract(name, shell):
     source = (EXAMPLES / name / f"kernelyard_{name}.py").read_text()
     assert len(source.splitlines()) < 60

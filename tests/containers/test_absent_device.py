@@ -36,6 +36,7 @@ def test_real_use_reports_an_absent_device(ky_container):
         ky_container.aggregator({"w": np.ones(2)})
 
 
+@pytest.mark.slow
 def test_check_reports_an_absent_device_with_the_other_mistakes(shell, write):
     job = write("job.yaml", "device: cuda:99\naggregation: medain")
     problems = json.loads(shell("kernelyard", "check", job, "--json", status=2).stdout)["problems"]

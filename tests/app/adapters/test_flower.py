@@ -38,6 +38,7 @@ print(json.dumps([[array.tolist() for array in side] for side in (adapters[0].pa
 """
 
 
+@pytest.mark.slow
 def test_a_real_numpy_client_takes_part_unchanged_and_gets_flowers_result(root, served, shell):
     if not (python := root / ".venv-flower/bin/python").exists():
         pytest.skip("needs `make .venv-flower/.installed`")

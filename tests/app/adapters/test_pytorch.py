@@ -109,6 +109,7 @@ def run(build, folder, iterations, **sections):
     return container.simulation().run()
 
 
+@pytest.mark.slow
 def test_only_the_trainable_part_travels_and_a_resumed_run_is_the_same(build, tmp_path):
     before, whole = torch.get_rng_state(), run(build, tmp_path / "a", 4)
     assert torch.equal(before, torch.get_rng_state())

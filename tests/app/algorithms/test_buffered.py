@@ -35,6 +35,7 @@ def test_a_stale_update_does_not_roll_buffers_back(ky_federation):
     assert federation.model["n"] == 3
 
 
+@pytest.mark.slow
 def test_it_does_not_wait_for_slow_clients_and_still_hears_them(tmp_path):
     settings = ky.load_settings("digits", set=["protocol=buffered", "simulation={slow: 3, slow_seconds: 5}"])
     container, commits = ky.build_container(settings), []

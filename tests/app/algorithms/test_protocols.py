@@ -67,6 +67,7 @@ def test_a_parameter_server_needs_an_optimizer(build):
     "sections",
     [{"protocol": "hybrid"}, {"protocol": "parameter_server", "optimizer": {"kind": "adam", "lr": 0.03}}],
 )
+@pytest.mark.slow
 def test_digits_learns_under_each_protocol(build, tmp_path, sections):
     assert (
         build(job={"iterations": 25}, **sections).simulation().run(state_dir=tmp_path).metrics["accuracy"]

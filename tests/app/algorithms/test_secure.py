@@ -70,6 +70,7 @@ def secure(build):
 
 @settings(max_examples=20)
 @given(st.permutations(STEPS), st.integers(0, 5), st.sampled_from([None, 10]))
+@pytest.mark.slow
 def test_the_unmasked_sum_is_exactly_the_quantised_sum_with_dropouts_at_every_step(
     secure, steps, count, neighbours
 ):

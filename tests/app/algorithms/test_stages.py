@@ -34,6 +34,7 @@ def test_compressed_digits_is_ten_times_smaller_and_within_a_point(digits):
         "{kind: bulyan, byzantine: 2}",
     ],
 )
+@pytest.mark.slow
 def test_two_poisoners_in_twelve_ruin_only_fedavg(digits, rule):
     result = digits("rounds={clients: 12, quorum: 11}", "simulation.poisoners=2", f"aggregation={rule}")
     assert result.metrics["accuracy"] < 0.5 if rule == "fedavg" else result.metrics["accuracy"] > 0.9

@@ -69,6 +69,7 @@ def test_every_device_aggregates_as_the_host_does(build, device, rule, optimizer
 
 
 @pytest.mark.parametrize("bag", [None, "sum", "mean", "max"])
+@pytest.mark.slow
 def test_the_modules_train_as_pytorchs_own(table, bag):
     rows = table(capacity=4, optimizer={"kind": "adagrad", "lr": 0.1})
     weight, options = torch.tensor(rows.pull(range(9))), {"padding_idx": 0} | ({"mode": bag} if bag else {})

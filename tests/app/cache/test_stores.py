@@ -25,6 +25,7 @@ for step in range(1, 10**6):
 
 
 @pytest.mark.parametrize("store", ["disk", "redis", "cluster"])
+@pytest.mark.slow
 def test_what_was_flushed_survives_a_kill_with_its_state_and_no_row_is_torn(table, spawn, store, new_store):
     optimizer = {
         "kind": "sgd",
@@ -116,6 +117,7 @@ class TestRedis(testing.StoreContract):
         self.options = {"url": redis_server().url}
 
 
+@pytest.mark.slow
 def test_a_served_push_is_durable_and_applies_once_even_across_a_kill(write, spawn, port, tmp_path):
     sections = {
         "job": {"state_dir": "state"},

@@ -29,6 +29,7 @@ def test_check_passes_or_lists_each_problem(report, write):
     ]
 
 
+@pytest.mark.slow
 def test_list_shows_each_familys_kinds_and_options(report, shell):
     listing = report("list")
     assert listing["optimizer_kernels"]["sgd"]["options"]["lr"]["required"]
@@ -36,6 +37,7 @@ def test_list_shows_each_familys_kinds_and_options(report, shell):
     assert "byzantine=1, keep=1" in shell("kernelyard", "list").stdout
 
 
+@pytest.mark.slow
 def test_explain_says_why_candidates_were_passed_over(report, shell, write, model):
     job = write("job.yaml", "job: {model: model.safetensors}\noptimizer: adam")
     tensors = {tensor["name"]: tensor for tensor in report("explain", job)["tensors"]}
@@ -136,6 +138,7 @@ def test_the_schema_accepts_a_layer_that_needs_others(write, ky_container):
         )
 
 
+@pytest.mark.slow
 def test_the_graph_shows_the_resolved_wiring(report, shell):
     nodes = report("graph", "--set", "aggregation=median")
     assert nodes["aggregation_kernels"] == {

@@ -56,6 +56,7 @@ def test_the_same_seed_gives_the_same_bytes_in_a_folder_of_its_own(run, job):
     assert 150 < results[0]["costs"]["update_model"]["requests"] < 270
 
 
+@pytest.mark.slow
 def test_people_see_the_wiring_the_result_and_the_costs(shell, job):
     done = shell("kernelyard", "run", job)
     assert all(word in done.stderr for word in ("drift:Drift", "fedavg", "adam", "iteration 30/30"))
@@ -89,6 +90,7 @@ def test_a_stopped_job_resumes_to_the_same_bytes(run, job, tmp_path, stop, statu
         ("job.state_dir=project/job.yaml", "can't use"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_exits_2_with_its_cause(shell, job, setting, message):
     done = shell("kernelyard", "run", job, "--set", setting, "--json", status=2)
     assert message in done.stderr

@@ -88,6 +88,7 @@ def test_a_server_killed_at_random_ends_as_an_unbroken_one(write, spawn, port, t
     assert [json.loads(line)["iteration"] for line in history.read_text().splitlines()] == list(range(1, 61))
 
 
+@pytest.mark.slow
 def test_each_side_verifies_the_others_certificate(write, spawn, port, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")

@@ -120,6 +120,7 @@ sys.exit(not right or (child and os.wait()[1] > 0))
 """
 
 
+@pytest.mark.slow
 def test_a_served_table_gives_each_process_its_own_rows_after_a_fork(served, shell):
     assert not shell("python", "-c", FORKING, served(MODEL, tables={"t": {"dim": 3}}, **ONE).url).stderr
 

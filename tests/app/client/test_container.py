@@ -78,6 +78,7 @@ def test_the_transport_and_the_retries_can_be_overridden(served):
 
 
 @pytest.mark.parametrize("feature", [{"compression": "top_k"}, {"correction": "scaffold"}])
+@pytest.mark.slow
 def test_a_client_with_a_state_dir_ends_as_one_that_never_stopped(served, tmp_path, feature):
     trained = []
 

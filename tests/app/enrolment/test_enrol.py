@@ -198,6 +198,7 @@ main()
     assert "its `enrol` extra" in shell("python", "-c", code, "enrol", "job.yaml", "a", status=2).stderr
 
 
+@pytest.mark.slow
 def test_serve_binds_certificates_and_its_audit_log_names_the_shared_enrolment(cli, spawn, port, tmp_path):
     cli("enrol", "job.yaml", "a", "b")
     save_file({"w": np.zeros(3)}, "first.safetensors")

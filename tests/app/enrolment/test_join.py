@@ -84,6 +84,7 @@ def test_a_restarted_join_keeps_its_stages_memory(cli, serving, write, port):
     assert max(finals[0]) > 4  # only the remembered residual takes a value past the number of turns
 
 
+@pytest.mark.slow
 def test_a_restarted_worker_keeps_its_tasks_state(cli, serving, write):
     cli("enrol", "job.yaml", "a")
     cli("enrol", "job.yaml", "w", "--role", "worker")

@@ -106,6 +106,7 @@ print(_all_finite.stats.cache_hits.total())
 """
 
 
+@pytest.mark.slow
 def test_compiled_code_is_cached_and_mixed_up_files_are_not_believed(shell, tmp_path):
     def check():
         return shell("python", "-c", CHECKS, NUMBA_CACHE_DIR="cache").stdout.split()

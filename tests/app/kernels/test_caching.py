@@ -84,6 +84,7 @@ def test_a_rule_is_compiled_again_when_anything_that_it_reaches_changes(python, 
         assert run() == 0, name
 
 
+@pytest.mark.slow
 def test_a_loop_is_compiled_again_when_what_it_imports_changes(python, root, tmp_path):
     package = tmp_path / "copy/kernelyard"
     shutil.copytree(root, package, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "docs"))

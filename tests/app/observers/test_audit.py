@@ -138,6 +138,7 @@ with Federation(container, {"w": np.zeros(2)}, pathlib.Path("state")) as federat
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_logs_its_commit_and_waits_for_no_thread(shell, tmp_path):
     shell(sys.executable, "-c", FORKED)
     lines = map(json.loads, (tmp_path / "state/audit.jsonl").read_text().splitlines())

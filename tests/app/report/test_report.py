@@ -30,6 +30,7 @@ class Page(HTMLParser):
         return self.texts[self.texts.index(heading) : self.texts.index(following)]
 
 
+@pytest.mark.slow
 def test_a_page_shows_each_run_needs_no_network_and_keeps_names_as_text(build, shell, tmp_path, root):
     def run(name, **sections):
         job = {"plan": {HOSTILE: name, "api_key": "hunter2"}}

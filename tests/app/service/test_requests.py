@@ -276,6 +276,7 @@ PARTS = {
 }
 
 
+@pytest.mark.slow
 def test_no_request_gets_a_500(served):
     service = served({"w": np.zeros(2, "float32")}, protocol="hybrid", rounds={"clients": 2})
     caller, seen = service.caller("a", "worker"), set()

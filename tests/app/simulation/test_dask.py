@@ -31,6 +31,7 @@ def test_digits_reaches_95_percent(shell):
         "plugins=mixed:register job.task=doubled",
     ],
 )
+@pytest.mark.slow
 def test_the_model_is_that_of_the_local_executor(cluster, outcome, settings):
     settings = [text.replace("\t", " ") for text in settings.split(" ")]
     local, remote = outcome(*settings), outcome(*settings, cluster.setting)

@@ -210,6 +210,7 @@ def test_matrix_products_agree(agree, mode, flip, bias):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_the_conv_cases_of_onnx_agree(agree, mode):
     from onnx.backend.test.case.node import collect_testcases
 
@@ -244,6 +245,7 @@ NETWORKS = {
 @pytest.mark.parametrize(
     ("name", "mode"), [(n, m) for n in NETWORKS for m in MODES if NETWORKS[n][1][0] > 1 or m != "batch"]
 )
+@pytest.mark.slow
 def test_real_networks_agree_with_most_of_their_work_split(agree, name, mode):
     feeds = {NETWORKS[name][0]: np.random.default_rng(0).normal(size=NETWORKS[name][1]).astype("float32")}
     summary = agree(real(name), feeds, 1e-3, mode=mode, rates=[1, 2])
@@ -346,6 +348,7 @@ def test_the_family_is_keyed_by_operator_dtype_and_depth(ky_container):
         ky.SplitStrategy("height", [1, 0])
 
 
+@pytest.mark.slow
 def test_the_example_exports_a_federated_model_and_splits_it(root, shell):
     assert (
         "the same digits as the original: True"

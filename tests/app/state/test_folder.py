@@ -138,6 +138,7 @@ for fatal in range(100):
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_write_step_leaves_the_old_commit_or_the_new(build, tmp_path):
     subprocess.run([sys.executable, "-c", KILLED, tmp_path], check=True)
     container, seen = build(rounds={"clients": 1}, optimizer="adam"), []
