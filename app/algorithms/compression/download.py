@@ -63,7 +63,8 @@ def restore(download: Model, space: Space) -> dict[str, Array]:
         if key.startswith(PREFIX) and not key.startswith(f"{PREFIX}scales:"):
             dtype, _, name = key.removeprefix(PREFIX).partition(":")
             scales = download.get(f"{PREFIX}scales:{name}")
-            if dtype not in FLOATS or codes.dtype != np.int8 or np.shape(scales) != (groups_in(codes.size),):
+            has_scales = scales is not None and scales.shape == (groups_in(codes.size),)
+            if dtype not in FLOATS or codes.dtype != np.int8 or not has_scales:
                 raise TensorError(f"tensor {key!r:.200} of the download doesn't fit its scales")
             specs.append(TensorSpec(dtype, codes.shape, name))
     restored = _allocate(specs, space)
